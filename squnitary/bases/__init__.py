@@ -1,0 +1,20 @@
+"""Orthonormal bases of functions of one variable. Importing them does not import JAX."""
+
+from squnitary.bases.base import Basis, Continuous, Discrete, check_orthonormal
+from squnitary.bases.categorical import Categorical
+from squnitary.bases.cosine import Cosine
+from squnitary.bases.fourier import Fourier
+from squnitary.bases.hermite import Hermite
+from squnitary.bases.legendre import Legendre
+
+__all__ = [
+    "Basis",
+    "Categorical",
+    "Continuous",
+    "Cosine",
+    "Discrete",
+    "Fourier",
+    "Hermite",
+    "Legendre",
+    "check_orthonormal",
+]

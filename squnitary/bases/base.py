@@ -1,0 +1,101 @@
+"""What a basis must provide. Every query is derived from its functions and its quadrature."""
+
+import math
+from abc import ABC, abstractmethod
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+Array = Any  # a NumPy or a JAX array; `x.__array_namespace__()` gives the matching functions
+
+PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(14)
+
+
+class Basis(ABC):
+    """`size` orthonormal functions. Subclass `Discrete` or `Continuous` as a frozen dataclass."""
+
+    size: int
+
+    @abstractmethod
+    def functions(self, x: Array) -> Array:
+        """φ(x), shaped (*x.shape, size), for a floating-point NumPy or JAX array in the domain."""
+
+    def scaled_functions(self, x: Array) -> tuple[Array, Array]:
+        """(m, e) with φ(x) = m · 2ᵉ and integer e. Override where φ itself would underflow."""
+        return self.functions(x), x.__array_namespace__().zeros(x.shape, dtype="int32")
+
+    @abstractmethod
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        """Increasing nodes and their weights, which integrate any product of two functions."""
+
+
+class Discrete(Basis):
+    """A basis over the values 0, 1, …, states − 1."""
+
+    states: int
+
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(self.states, dtype=float), np.ones(self.states)
+
+
+class Continuous(Basis):
+    """A basis over the interval from `low` to `high`. The density is zero outside it."""
+
+    low: float
+    high: float
+
+    def edges(self) -> np.ndarray:
+        """Edges of panels on each of which any φᵢ φ̄ⱼ makes at most about half an oscillation.
+
+        The default suits bases that oscillate like polynomials or sines. An unbounded basis must
+        override it, with panels that cover all but a negligible part of the mass.
+        """
+        angles = np.linspace(0, np.pi, 3 * self.size + 2)
+        return self.low + (self.high - self.low) * (1 - np.cos(angles)) / 2
+
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        return panel_rule(self.edges())
+
+
+def panel_rule(edges: Array) -> tuple[Array, Array]:
+    """Gauss-Legendre nodes and weights on the panels between edges (..., panels + 1)."""
+    half = (edges[..., 1:, None] - edges[..., :-1, None]) / 2
+    nodes = edges[..., :-1, None] + half * (PANEL_NODES + 1).astype(edges.dtype)
+    weights = half * PANEL_WEIGHTS.astype(edges.dtype)
+    return nodes.reshape(*edges.shape[:-1], -1), weights.reshape(*edges.shape[:-1], -1)
+
+
+def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
+    """The largest entry of |∫ φφ† − I|. Raises ValueError if it is above `tolerance`."""
+    nodes, weights = basis.quadrature()
+    values = np.asarray(basis.functions(nodes))
+    if values.shape != (len(nodes), basis.size):
+        raise ValueError(
+            f"{basis!r}.functions returned shape {values.shape} for {len(nodes)} points; "
+            f"expected {(len(nodes), basis.size)}."
+        )
+    gram = (values.T * weights) @ values.conj()
+    error = np.abs(gram - np.eye(basis.size))
+    i, j = np.unravel_index(np.argmax(error), error.shape)
+    if not error[i, j] <= tolerance:
+        raise ValueError(
+            f"{basis!r} is not orthonormal: functions {i} and {j} have inner product "
+            f"{gram[i, j]:.6g}, not {int(i == j)}."
+        )
+    return float(error[i, j])
+
+
+def require_count(basis: Basis, name: str) -> None:
+    value = getattr(basis, name)
+    if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{type(basis).__name__} needs a positive integer {name}, not {value!r}.")
+    object.__setattr__(basis, name, int(value))
+
+
+def require_interval(basis: Continuous) -> None:
+    low, high = float(basis.low), float(basis.high)
+    if not (math.isfinite(low) and math.isfinite(high) and low < high):
+        raise ValueError(f"{type(basis).__name__} needs finite low < high, not {low} and {high}.")
+    object.__setattr__(basis, "low", low)
+    object.__setattr__(basis, "high", high)

@@ -1,0 +1,19 @@
+"""The one-hot basis."""
+
+from dataclasses import dataclass
+
+from squnitary.bases.base import Array, Discrete, require_count
+
+
+@dataclass(frozen=True)
+class Categorical(Discrete):
+    """One function for each of the values 0, 1, …, states − 1."""
+
+    states: int
+
+    def __post_init__(self) -> None:
+        require_count(self, "states")
+        object.__setattr__(self, "size", self.states)
+
+    def functions(self, x: Array) -> Array:
+        return (x[..., None] == x.__array_namespace__().arange(self.states)).astype(x.dtype)

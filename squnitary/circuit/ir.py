@@ -1,0 +1,192 @@
+"""The circuit IR: plain, frozen data with no weights in it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+
+from squnitary.bases import Basis
+
+
+@dataclass(frozen=True)
+class Input:
+    """`width` functions E φ(x) of one variable. The weight E is width × basis size."""
+
+    variable: int
+    width: int
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class _Inner:
+    inputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", tuple(self.inputs))
+
+
+@dataclass(frozen=True)
+class Hadamard(_Inner):
+    """The elementwise product of layers of equal width."""
+
+
+@dataclass(frozen=True)
+class Kronecker(_Inner):
+    """The Kronecker product of layers. The last input's index runs fastest."""
+
+
+@dataclass(frozen=True)
+class Sum(_Inner):
+    """Σᵢ Wᵢ ℓᵢ. The weight W = [W₁ … Wₙ] is width × the total width of the inputs."""
+
+    width: int
+
+
+Layer = Input | Hadamard | Kronecker | Sum
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """Layers that name their inputs by position, inputs first and the root last.
+
+    `bases` holds one basis per variable. Construction checks only that the layers fit together;
+    `sq.check` reports the properties that make a circuit tractable.
+    """
+
+    layers: tuple[Layer, ...]
+    bases: tuple[Basis, ...]
+
+    def __init__(self, layers: Sequence[Layer], bases: Sequence[Basis]) -> None:
+        object.__setattr__(self, "layers", tuple(layers))
+        object.__setattr__(self, "bases", tuple(bases))
+        _validate(self)
+
+    @property
+    def num_variables(self) -> int:
+        return len(self.bases)
+
+    @property
+    def root(self) -> int:
+        return len(self.layers) - 1
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        widths: list[int] = []
+        for layer in self.layers:
+            if isinstance(layer, Input | Sum):
+                widths.append(layer.width)
+            elif isinstance(layer, Hadamard):
+                widths.append(widths[layer.inputs[0]])
+            else:
+                widths.append(math.prod(widths[i] for i in layer.inputs))
+        return tuple(widths)
+
+    @cached_property
+    def weight_shapes(self) -> dict[int, tuple[int, int]]:
+        """The shape of the weight of each input and sum layer, in layer order."""
+        shapes = {}
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, Input):
+                shapes[index] = (layer.width, self.bases[layer.variable].size)
+            elif isinstance(layer, Sum):
+                shapes[index] = (layer.width, sum(self.widths[i] for i in layer.inputs))
+        return shapes
+
+    @cached_property
+    def input_layers(self) -> tuple[tuple[int, ...], ...]:
+        """For each variable, its input layers in order."""
+        found: list[list[int]] = [[] for _ in self.bases]
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, Input):
+                found[layer.variable].append(index)
+        return tuple(map(tuple, found))
+
+    @property
+    def num_parameters(self) -> int:
+        """Entries in all weights. A complex entry counts once."""
+        return sum(rows * columns for rows, columns in self.weight_shapes.values())
+
+    def reach(self, layer: int) -> set[int]:
+        """The layer and all layers below it."""
+        seen, pending = {layer}, [layer]
+        while pending:
+            new = set(self.layers[pending.pop()].inputs) - seen
+            seen |= new
+            pending.extend(new)
+        return seen
+
+    def scope(self, layer: int) -> tuple[int, ...]:
+        """The variables that a layer depends on, sorted. Takes a walk over its sub-circuit."""
+        below = (self.layers[i] for i in self.reach(layer))
+        return tuple(sorted({found.variable for found in below if isinstance(found, Input)}))
+
+    # A circuit is static data of every jitted call, so hashing and comparing must be quick.
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.layers, self.bases))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Circuit)
+            and self._hash == other._hash
+            and (self.layers, self.bases) == (other.layers, other.bases)
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Circuit({self.num_variables} variables, {len(self.layers)} layers, "
+            f"{self.num_parameters:,} parameters)"
+        )
+
+
+def _validate(circuit: Circuit) -> None:
+    if not circuit.layers:
+        raise ValueError("A circuit needs at least one layer.")
+    for variable, basis in enumerate(circuit.bases):
+        if not isinstance(basis, Basis):
+            raise TypeError(f"Variable {variable} has {basis!r} in place of a basis.")
+    for index, layer in enumerate(circuit.layers):
+        _validate_layer(index, layer, circuit.num_variables)
+    for index, layer in enumerate(circuit.layers):
+        widths = [circuit.widths[i] for i in layer.inputs]
+        if isinstance(layer, Hadamard) and len(set(widths)) > 1:
+            raise ValueError(f"Hadamard layer {index} needs inputs of one width, not {widths}.")
+    if circuit.widths[-1] != 1:
+        raise ValueError(
+            f"The root, layer {circuit.root}, has width {circuit.widths[-1]}. "
+            "End the circuit with a sum of width 1."
+        )
+    if unused := set(range(circuit.root)) - circuit.reach(circuit.root):
+        raise ValueError(f"Layer {min(unused)} does not feed the root. Use it or remove it.")
+    for variable, layers in enumerate(circuit.input_layers):
+        if not layers:
+            raise ValueError(f"Variable {variable} has a basis but no input layer.")
+
+
+def _validate_layer(index: int, layer: Layer, variables: int) -> None:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"Layer {index} is {layer!r}, not an Input, Hadamard, Kronecker or Sum.")
+    if isinstance(layer, Input | Sum) and not (
+        isinstance(layer.width, Integral) and layer.width >= 1
+    ):
+        raise ValueError(f"Layer {index} has width {layer.width!r}; it must be a positive integer.")
+    if isinstance(layer, Input):
+        if not (isinstance(layer.variable, Integral) and 0 <= layer.variable < variables):
+            raise ValueError(
+                f"Input layer {index} reads variable {layer.variable!r}, "
+                f"but there are bases for variables 0-{variables - 1} only."
+            )
+    elif not layer.inputs:
+        raise ValueError(f"Layer {index} has no inputs.")
+    for source in layer.inputs:
+        if not (isinstance(source, Integral) and 0 <= source < index):
+            raise ValueError(
+                f"Layer {index} reads layer {source!r}. A layer may only read layers before it."
+            )
