@@ -1,5 +1,18 @@
 """The circuit IR, its builder and its checks. Nothing here imports JAX."""
 
+from squnitary.circuit.build import build
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
+from squnitary.circuit.properties import check
+from squnitary.circuit.report import CircuitError, Report
 
-__all__ = ["Circuit", "Hadamard", "Input", "Kronecker", "Sum"]
+__all__ = [
+    "Circuit",
+    "CircuitError",
+    "Hadamard",
+    "Input",
+    "Kronecker",
+    "Report",
+    "Sum",
+    "build",
+    "check",
+]

@@ -7,6 +7,8 @@ from functools import cached_property
 from numbers import Integral
 
 from squnitary.bases import Basis
+from squnitary.regions.scopes import Scopes, describe
+from squnitary.regions.text import counted, joined, listing
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,14 @@ class Circuit:
             pending.extend(new)
         return seen
 
+    @cached_property
+    def scopes(self) -> Scopes:
+        own = [(layer.variable,) if isinstance(layer, Input) else () for layer in self.layers]
+        return Scopes([layer.inputs for layer in self.layers], own)
+
     def scope(self, layer: int) -> tuple[int, ...]:
-        """The variables that a layer depends on, sorted. Takes a walk over its sub-circuit."""
-        below = (self.layers[i] for i in self.reach(layer))
-        return tuple(sorted({found.variable for found in below if isinstance(found, Input)}))
+        """The variables that a layer depends on, sorted."""
+        return self.scopes.members(self.scopes.spans[layer])
 
     # A circuit is static data of every jitted call, so hashing and comparing must be quick.
     @cached_property
@@ -141,8 +147,24 @@ class Circuit:
 
     def __repr__(self) -> str:
         return (
-            f"Circuit({self.num_variables} variables, {len(self.layers)} layers, "
-            f"{self.num_parameters:,} parameters)"
+            f"Circuit({counted(self.num_variables, 'variable')}, "
+            f"{counted(len(self.layers), 'layer')}, {counted(self.num_parameters, 'parameter')})"
+        )
+
+    def __str__(self) -> str:
+        return listing(repr(self), len(self.layers), self.describe)
+
+    def describe(self, index: int) -> str:
+        """One layer as a line of text."""
+        layer = self.layers[index]
+        if isinstance(layer, Input):
+            reads = repr(self.bases[layer.variable])
+        else:
+            reads = joined(", ", [str(i) for i in layer.inputs])
+        call = f"{index:>4} = {type(layer).__name__.lower()} {reads}"
+        weight = "weight {}×{}".format(*s) if (s := self.weight_shapes.get(index)) else ""
+        return (
+            f"{call:<40} width {self.widths[index]:<5} {weight:<16} {describe(self.scope(index))}"
         )
 
 

@@ -1,0 +1,127 @@
+"""From a region graph to a circuit."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from squnitary.bases import Basis
+from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum
+from squnitary.regions.binarize import binarize
+from squnitary.regions.graph import Leaf, RegionGraph, require_size
+from squnitary.regions.unshare import unshare_all, unshare_witnesses
+
+_PRODUCTS = {"kronecker": Kronecker, "hadamard": Hadamard}
+_UNSHARE = {"all": unshare_all, "one": unshare_witnesses}
+
+
+def build(
+    graph: RegionGraph,
+    inputs: Basis | Sequence[Basis],
+    *,
+    width: int | Sequence[int],
+    input_width: int | None = None,
+    product: str = "kronecker",
+    unitary: bool = True,
+    witnesses: str = "all",
+) -> Circuit:
+    """Make an input layer of each leaf, and a sum over one product per partition of other regions.
+
+    Partitions with many parts and leaves with many variables first become balanced binary trees,
+    so every product has two inputs.
+
+    Args:
+        graph: the region graph.
+        inputs: one basis for all variables, or one for each.
+        width: the most outputs of a sum, or a sequence of such caps by height: the first is for
+            the sums just above the inputs, and the last repeats. A sum has no more outputs than
+            inputs (U3), and the root has one.
+        input_width: the most outputs of an input layer; by default the first cap. A variable's
+            input layers divide its basis functions evenly between them (U1).
+        product: "kronecker" or "hadamard". The two inputs of a Hadamard product need one width,
+            so the wider is narrowed to the other. In a unitary Hadamard tree no sum is therefore
+            wider than the narrowest input layer below it.
+        unitary: False lifts the caps of U1 and U3, and leaves shared regions shared.
+        witnesses: for regions with several partitions. "all" unshares every region, which gives
+            U4. "one" gives U2 alone: only one variable of each gets separate input layers.
+    """
+    if not isinstance(graph, RegionGraph):
+        raise TypeError(
+            f"Expected a RegionGraph, not {type(graph).__name__}. Make one with sq.regions."
+        )
+    _require_choice("product", product, _PRODUCTS)
+    _require_choice("witnesses", witnesses, _UNSHARE)
+    bases, caps = _bases(inputs, graph.num_variables), _caps(width)
+    caps.insert(0, caps[0] if input_width is None else require_size("input_width", input_width))
+    graph = binarize(graph)
+    if unitary and not graph.is_tree:
+        graph = _UNSHARE[witnesses](graph, [basis.size for basis in bases])
+    widths = [caps[min(height, len(caps) - 1)] for height in graph.heights[:-1]] + [1]
+    if unitary:
+        _divide_bases(graph, widths, bases)
+    while _narrow(graph, widths, product == "hadamard", unitary):
+        pass
+    return Circuit(_layers(graph, widths, _PRODUCTS[product]), bases)
+
+
+def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis]) -> None:
+    copies = Counter(variable for region in graph.regions for variable in region.variables)
+    for index, region in enumerate(graph.regions):
+        for variable in region.variables:
+            widths[index] = min(widths[index], bases[variable].size // copies[variable])
+
+
+def _narrow(graph: RegionGraph, widths: list[int], hadamard: bool, unitary: bool) -> bool:
+    """One sweep up the graph. True if it narrowed a part, whose other parents must follow."""
+    again = False
+    for index, region in enumerate(graph.regions):
+        columns = 0
+        for left, right in region.partitions:
+            if hadamard and widths[left] != widths[right]:
+                widths[left] = widths[right] = min(widths[left], widths[right])
+                again = True
+            columns += widths[left] if hadamard else widths[left] * widths[right]
+        if unitary and columns:
+            widths[index] = min(widths[index], columns)
+    return again
+
+
+def _layers(
+    graph: RegionGraph, widths: list[int], product: type[Hadamard | Kronecker]
+) -> list[Layer]:
+    layers: list[Layer] = []
+    layer_of: list[int] = []
+    for region, width in zip(graph.regions, widths, strict=True):
+        if isinstance(region, Leaf):
+            layers.append(Input(region.variables[0], width))
+        else:
+            first = len(layers)
+            layers += [product((layer_of[a], layer_of[b])) for a, b in region.partitions]
+            layers.append(Sum(tuple(range(first, len(layers))), width))
+        layer_of.append(len(layers) - 1)
+    return layers
+
+
+def _bases(inputs: Basis | Sequence[Basis], variables: int) -> list[Basis]:
+    if isinstance(inputs, str) or not isinstance(inputs, Basis | Iterable):
+        raise TypeError(f"inputs must be a basis such as Categorical(2), not {inputs!r}.")
+    bases = [inputs] * variables if isinstance(inputs, Basis) else list(inputs)
+    if len(bases) != variables:
+        raise ValueError(
+            f"The region graph has {variables} variables but inputs has {len(bases)} bases. "
+            "Give one basis, or one for each variable."
+        )
+    for variable, basis in enumerate(bases):
+        if not isinstance(basis, Basis):
+            raise TypeError(f"inputs[{variable}] is {basis!r}, not a basis.")
+    return bases
+
+
+def _caps(width: int | Sequence[int]) -> list[int]:
+    listed = [width] if isinstance(width, str) or not isinstance(width, Iterable) else list(width)
+    if not listed:
+        raise ValueError("width is empty. Give an integer, or one for each height.")
+    return [require_size("width", cap) for cap in listed]  # pyright: ignore[reportArgumentType]
+
+
+def _require_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,133 @@
+"""The scopes of all nodes of a graph, without a set for each.
+
+A chain's scopes hold n²/2 entries in all. Numbered in depth-first order, though, the variables
+below any node of a tree are consecutive, so a scope is two integers. Only graphs that split a
+region in several ways have scopes with holes, which cost a bit for each position they straddle.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Span(NamedTuple):
+    """The positions from `start` up to `stop`, less the set bits of `holes << start`."""
+
+    start: int
+    stop: int
+    holes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start - self.holes.bit_count()
+
+    def has(self, position: int) -> bool:
+        return self.start <= position < self.stop and not self.holes >> (position - self.start) & 1
+
+    def union(self, other: "Span") -> "Span":
+        if not (self.size and other.size):
+            return self if self.size else other
+        start = min(self.start, other.start)
+        if self.holes or other.holes or self.stop < other.start or other.stop < self.start:
+            return _from_bits(start, self._bits(start) | other._bits(start))
+        return Span(start, max(self.stop, other.stop))
+
+    def intersection(self, other: "Span") -> "Span":
+        start, stop = max(self.start, other.start), min(self.stop, other.stop)
+        if start >= stop:
+            return EMPTY
+        if self.holes or other.holes:
+            return _from_bits(start, self._bits(start) & other._bits(start))
+        return Span(start, stop)
+
+    def difference(self, other: "Span") -> "Span":
+        common = self.intersection(other)
+        if not common.size:
+            return self
+        return _from_bits(self.start, self._bits(self.start) ^ common._bits(self.start))
+
+    def positions(self) -> np.ndarray:
+        length = self.stop - self.start
+        packed = np.frombuffer(self.holes.to_bytes((length + 7) // 8, "little"), np.uint8)
+        return self.start + np.flatnonzero(np.unpackbits(packed, bitorder="little")[:length] == 0)
+
+    def _bits(self, origin: int) -> int:
+        bits, shift = ((1 << (self.stop - self.start)) - 1) ^ self.holes, self.start - origin
+        return bits << shift if shift >= 0 else bits >> -shift
+
+
+EMPTY = Span(0, 0)
+
+
+def _from_bits(origin: int, bits: int) -> Span:
+    if not bits:
+        return EMPTY
+    skip = (bits & -bits).bit_length() - 1
+    length = bits.bit_length() - skip
+    return Span(origin + skip, origin + skip + length, ((1 << length) - 1) ^ (bits >> skip))
+
+
+class Scopes:
+    """The items that each node reaches. Nodes come after those below them; the last reaches all.
+
+    `spans[node]` holds positions, and `items[position]` is the item there.
+    """
+
+    def __init__(self, below: Sequence[Sequence[int]], own: Sequence[Sequence[int]]) -> None:
+        self.position: dict[int, int] = {}
+        for node in depth_first(below):
+            for item in own[node]:
+                self.position.setdefault(item, len(self.position))
+        self.items = np.array(list(self.position), dtype=np.int64)
+        self.spans: list[Span] = []
+        for children, items in zip(below, own, strict=True):
+            parts = [self.spans[child] for child in children]
+            self.spans.append(union(parts) if parts else self.span(items))
+
+    def span(self, items: Iterable[int]) -> Span:
+        return union(Span(p, p + 1) for p in sorted({self.position[item] for item in items}))
+
+    def members(self, span: Span) -> tuple[int, ...]:
+        return tuple(np.sort(self.items[span.positions()]).tolist())
+
+    def example(self, span: Span) -> int:
+        """One item of a span that is not empty."""
+        return int(self.items[span.start])
+
+    def describe(self, span: Span) -> str:
+        return describe(self.members(span))
+
+
+def depth_first(below: Sequence[Sequence[int]]) -> Iterable[int]:
+    """The nodes that the last one reaches, each once, parents first and from left to right."""
+    seen, pending = [False] * len(below), [len(below) - 1]
+    while pending:
+        if not seen[node := pending.pop()]:
+            seen[node] = True
+            yield node
+            pending.extend(reversed(below[node]))
+
+
+def union(spans: Iterable[Span]) -> Span:
+    return reduce(Span.union, spans, EMPTY)
+
+
+def overlap(spans: Iterable[Span]) -> Span:
+    """The positions that lie in two or more of the spans."""
+    seen = twice = EMPTY
+    for span in spans:
+        seen, twice = seen.union(span), twice.union(seen.intersection(span))
+    return twice
+
+
+def describe(variables: Sequence[int], runs: int = 4) -> str:
+    """Sorted variables as text: "variable 3", "variables 0-13, 28-41"."""
+    values = np.asarray(variables)
+    cuts = np.flatnonzero(np.diff(values) != 1) + 1
+    pieces = np.split(values, cuts[:runs])[:runs]
+    text = ", ".join(f"{p[0]}-{p[-1]}" if len(p) > 1 else f"{p[0]}" for p in pieces)
+    if len(cuts) >= runs:
+        return f"variables {text}, … {len(values):,} in all"
+    return f"variables {text}" if len(values) > 1 else f"variable {text}"
