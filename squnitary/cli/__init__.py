@@ -1,0 +1,52 @@
+"""The `squnitary` command. Sub-commands import JAX only when they run, so help is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from squnitary import __version__
+from squnitary.cli import tables, train
+
+__all__ = ["main"]
+
+INTERRUPTED = 130  # the statuses of a process that SIGINT or SIGPIPE ended
+PIPE_CLOSED = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's error becomes a line on stderr."""
+    try:
+        options = _parser().parse_args(arguments)
+        status = options.run(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout again on exit, which would print the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        if os.environ.get("SQUNITARY_TRACEBACK"):
+            raise
+        print(f"squnitary: {_describe(error)}", file=sys.stderr)
+        return 1
+    return status or 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="squnitary",
+        description="Train squared unitary circuits, and ask them exact probabilistic questions.",
+    )
+    parser.add_argument("--version", action="version", version=f"squnitary {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    train.register(commands)
+    tables.register(commands)
+    return parser
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) or type(error).__name__

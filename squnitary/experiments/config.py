@@ -1,0 +1,166 @@
+"""Every key of an experiment, with its type and default. docs/configuration.md explains them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Seed = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[float, Meta(gt=0)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Width = Count | Annotated[list[Count], Meta(min_length=1)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Data(Section, frozen=True):
+    name: Literal["digits", "mnist", "fashion_mnist", "rings", "spiral"] | None = None
+    path: str | None = None
+    test_path: str | None = None
+    shape: tuple[Count, Count] | None = None
+    rows: Count | None = None
+    validation: Natural | Share | None = None
+    missing: Share = 0.0
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        if self.name is None and self.path is None:
+            raise ValueError("Give a `name` or a `path`")
+        if self.path is not None and self.name in ("digits", "rings", "spiral"):
+            raise ValueError(f"{self.name} is built in. Remove `path`, or set `name` to null")
+
+
+class Chain(Section, frozen=True, tag_field="kind", tag="chain"):
+    pass
+
+
+class BalancedTree(Section, frozen=True, tag_field="kind", tag="balanced_tree"):
+    pass
+
+
+class RandomTree(Section, frozen=True, tag_field="kind", tag="random_tree"):
+    seed: Seed = 0
+
+
+class ChowLiu(Section, frozen=True, tag_field="kind", tag="chow_liu"):
+    categorical: tuple[Natural, ...] = ()
+    seed: Seed = 0
+
+
+class QuadTree(Section, frozen=True, tag_field="kind", tag="quad_tree"):
+    pass
+
+
+class MultiSplit(Section, frozen=True, tag_field="kind", tag="multi_split"):
+    levels: Natural = 1
+
+
+class QuadGraph(Section, frozen=True, tag_field="kind", tag="quad_graph"):
+    pass
+
+
+class PoonDomingos(Section, frozen=True, tag_field="kind", tag="poon_domingos"):
+    step: Count = 1
+
+
+class GraphFile(Section, frozen=True, tag_field="kind", tag="file"):
+    path: str
+
+
+ImageGraph = QuadTree | MultiSplit | QuadGraph | PoonDomingos
+Graph = Chain | BalancedTree | RandomTree | ChowLiu | ImageGraph | GraphFile
+
+
+class Categorical(Section, frozen=True, tag_field="kind", tag="categorical"):
+    states: Count | None = None
+
+
+class Cosine(Section, frozen=True, tag_field="kind", tag="cosine"):
+    size: Count
+    states: Count | None = None
+    masses: Literal["uniform", "histogram"] | tuple[Positive, ...] = "uniform"
+
+
+class Fourier(Section, frozen=True, tag_field="kind", tag="fourier"):
+    size: Count
+    low: float | None = None
+    high: float | None = None
+
+
+class Legendre(Section, frozen=True, tag_field="kind", tag="legendre"):
+    size: Count
+    low: float | None = None
+    high: float | None = None
+
+
+class Hermite(Section, frozen=True, tag_field="kind", tag="hermite"):
+    size: Count
+    center: float | None = None
+    scale: Positive | None = None
+
+
+Basis = Categorical | Cosine | Fourier | Legendre | Hermite
+
+
+class Model(Section, frozen=True):
+    graph: Graph | Annotated[list[Graph], Meta(min_length=1)] | None = None
+    basis: Basis | list[Basis] = Categorical()
+    width: Width = 16
+    input_width: Count | None = None
+    product: Literal["kronecker", "hadamard"] = "kronecker"
+    unitary: bool = True
+    witnesses: Literal["all", "one"] = "all"
+    dtype: Literal["complex64", "complex128", "float32", "float64"] = "complex64"
+    memory_limit: Positive | None = None
+
+
+class Start(Section, frozen=True):
+    path: str
+    grow: Count | None = None
+    grow_inputs: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.grow is None and self.grow_inputs is not None:
+            raise ValueError("`grow_inputs` needs `grow` too")
+
+
+class Fit(Section, frozen=True):
+    epochs: Natural | None = None
+    batch_size: Count | None = None
+    optimizer: Literal["landing_pc", "landing", "adam"] | None = None
+    learning_rate: Positive | None = None
+    patience: Count | Literal["default"] | None = "default"
+    initialize: bool | Literal["auto"] = "auto"
+    progress: bool = True
+
+
+class Distributed(Section, frozen=True):
+    coordinator: str | None = None
+    processes: Count | None = None
+    process: Natural | None = None
+
+
+class Mesh(Section, frozen=True):
+    rows: Count = 1
+    folds: Count = 1
+    distributed: Distributed | None = None
+
+
+class Config(Section, frozen=True):
+    """An experiment. It trains the new `model`, or the saved one that `start` names."""
+
+    data: Data
+    model: Model | None = None
+    start: Start | None = None
+    fit: Fit = field(default_factory=Fit)
+    mesh: Mesh | None = None
+    seed: Seed = 0
+    test: bool = True
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.model is not None and self.start is not None:
+            raise ValueError("`start` takes its model from a file. Remove `model`, or `start`")

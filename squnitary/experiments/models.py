@@ -1,0 +1,78 @@
+"""The model that an experiment starts from."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import squnitary as sq
+from squnitary.experiments import config
+from squnitary.experiments.bases import make_bases
+from squnitary.experiments.datasets import Dataset
+from squnitary.training import defaults
+
+
+def new_model(given: config.Model, data: Dataset, key: jax.Array) -> sq.Model | sq.Mixture:
+    """A list of graphs gives a mixture."""
+    assert given.graph is not None
+    graphs = given.graph if isinstance(given.graph, list) else [given.graph]
+    inputs = make_bases(given.basis, data)
+    options: dict[str, Any] = {
+        "width": given.width,
+        "input_width": given.input_width,
+        "product": given.product,
+        "unitary": given.unitary,
+        "witnesses": given.witnesses,
+        "dtype": np.dtype(given.dtype),
+    }
+    if given.memory_limit is not None:
+        options["memory_limit"] = given.memory_limit
+    components = [
+        sq.compile(_graph(graph, data), inputs, key=part, **options)
+        for graph, part in zip(graphs, jax.random.split(key, len(graphs)), strict=True)
+    ]
+    return sq.Mixture(components) if isinstance(given.graph, list) else components[0]
+
+
+def saved_model(start: config.Start, key: jax.Array) -> sq.Model | sq.Mixture:
+    model = sq.load(Path(start.path).expanduser())
+    if start.grow is None:
+        return model
+    grow = partial(sq.grow, width=start.grow, input_width=start.grow_inputs)
+    if not isinstance(model, sq.Mixture):
+        return grow(model, key=key)
+    parts = zip(model.components, jax.random.split(key, len(model.components)), strict=True)
+    grown = [grow(component, key=part) for component, part in parts]
+    return sq.Mixture(grown, model.probabilities)
+
+
+def _graph(given: config.Graph, data: Dataset) -> sq.regions.RegionGraph:
+    match given:
+        case config.Chain():
+            return sq.regions.chain(data.num_variables)
+        case config.BalancedTree():
+            return sq.regions.balanced_tree(data.num_variables)
+        case config.RandomTree():
+            return sq.regions.random_tree(data.num_variables, seed=given.seed)
+        case config.ChowLiu():
+            count = max(1, defaults.START_VALUES // data.num_variables)
+            rows = data.train.sample(count, np.random.default_rng(given.seed)).read()
+            return sq.regions.chow_liu(rows, categorical=given.categorical, seed=given.seed)
+        case config.GraphFile():
+            return sq.regions.load(Path(given.path).expanduser())
+        case config.QuadTree():
+            return sq.regions.quad_tree(*_image_shape(data))
+        case config.MultiSplit():
+            return sq.regions.multi_split(*_image_shape(data), levels=given.levels)
+        case config.QuadGraph():
+            return sq.regions.quad_graph(*_image_shape(data))
+        case config.PoonDomingos():
+            return sq.regions.poon_domingos(*_image_shape(data), step=given.step)
+
+
+def _image_shape(data: Dataset) -> tuple[int, int]:
+    if data.shape is None:
+        raise ValueError("model.graph is for images. Give data.shape as [height, width].")
+    return data.shape

@@ -1,0 +1,122 @@
+"""YAML 1.2 and command-line overrides into a `Config`, and back."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from squnitary.experiments.config import Config
+from squnitary.experiments.schema import Place, dotted, explain
+from squnitary.files import replacing
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+
+
+def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Read an experiment. Each override is `dotted.key=value`, with the value in YAML."""
+    path = Path(path)
+    with path.open("rb") as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than a configuration may be, {MAX_BYTES:,} bytes.")
+    document = _parse(text, str(path))
+    if not isinstance(document, dict):
+        raise ValueError(f"{path} must hold keys and values, such as `data: {{name: digits}}`.")
+    changed: list[tuple[Place, str]] = []
+    for override in overrides:
+        place, document = _apply(override, document)
+        changed.append((place, override))
+    # A section whose keys are all commented out reads as null.
+    document = {key: value for key, value in document.items() if (key, value) != ("fit", None)}
+    try:
+        config = msgspec.convert(document, Config)
+    except msgspec.ValidationError as error:
+        place, problem = explain(error, document)
+        origin = _blame(place, changed) or f"{path}, line {_line(text, place)}"
+        problem += "" if problem.endswith("?") else "."
+        raise ValueError(": ".join(filter(None, [origin, dotted(place), problem]))) from None
+    return msgspec.structs.replace(config, output=config.output or f"runs/{path.stem}")
+
+
+def dump(config: Config, path: Path) -> None:
+    yaml = _yaml()
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
+    with replacing(path) as temporary:
+        yaml.dump(msgspec.json.decode(msgspec.json.encode(config)), temporary)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
+    return yaml
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    try:
+        return _yaml().load(text)
+    except MaxDepthExceededError:
+        raise ValueError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        line = f", line {mark.line + 1}" if mark and isinstance(text, bytes) else ""
+        raise ValueError(f"{origin}{line}: invalid YAML: {problem[:200]}.") from None
+    except YAMLError as error:
+        problem = str(error).splitlines()[0]
+        raise ValueError(f"{origin}: {problem}. Save it as plain text in UTF-8.") from None
+    except (ValueError, TypeError) as error:  # a scalar such as the date 2020-13-45
+        raise ValueError(f"{origin}: invalid YAML: {error}.") from None
+
+
+def _apply(override: str, document: Any) -> tuple[Place, Any]:
+    key, equals, text = override.partition("=")
+    place = tuple(int(step) if step.isdecimal() else step for step in key.strip().split("."))
+    if not equals or "" in place or len(place) > MAX_DEPTH:
+        raise ValueError(f"The override {override!r} must look like fit.epochs=10.")
+    return place, _with(document, place, _parse(text, f"override {override}"), override)
+
+
+def _with(node: Any, place: Place, value: Any, override: str) -> Any:
+    """A copy of `node` with the value at `place`. Aliases share nodes, so none is changed."""
+    if not place:
+        return value
+    step, rest = place[0], place[1:]
+    if isinstance(node, list) and isinstance(step, int) and step < len(node):
+        return [*node[:step], _with(node[step], rest, value, override), *node[step + 1 :]]
+    if isinstance(node, dict | None) and isinstance(step, str):
+        node = node or {}
+        return {**node, step: _with(node.get(step), rest, value, override)}
+    raise ValueError(f"override {override}: there is no {step} to set. Override its parent whole.")
+
+
+def _blame(place: Place, changed: list[tuple[Place, str]]) -> str | None:
+    """The last override that wrote at, above or below `place`."""
+    for written, override in reversed(changed):
+        if place and written[: len(place)] == place[: len(written)]:
+            return f"override {override}"
+    return None
+
+
+def _line(text: bytes, place: Place) -> int:
+    """The line of the key at `place`, or of the nearest one above it that the file spells out."""
+    node = _yaml().compose(text)
+    line = node.start_mark.line
+    for step in place:
+        if isinstance(node, MappingNode):
+            children = {key.value: (key, value) for key, value in node.value if key.id == "scalar"}
+        elif isinstance(node, SequenceNode):
+            children = {index: (item, item) for index, item in enumerate(node.value)}
+        else:
+            break
+        if step not in children:
+            break
+        marker, node = children[step]
+        line = marker.start_mark.line
+    return line + 1

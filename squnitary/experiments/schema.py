@@ -1,0 +1,91 @@
+"""The keys and values that a configuration allows, read from its types, for error messages."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from squnitary.experiments.config import Config
+
+Place = tuple[str | int, ...]  # keys and list positions, from the top of the file
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def keys() -> dict[str, list[str]]:
+    """Every dotted key, with the words that it allows as values."""
+    found: dict[str, list[str]] = {}
+    for place, words in _walk(inspect.type_info(Config), ()):
+        found.setdefault(dotted(place), []).extend(words)
+    return {key: list(dict.fromkeys(words)) for key, words in found.items() if key}
+
+
+def _walk(kind: inspect.Type, place: Place) -> Iterator[tuple[Place, list[str]]]:
+    match kind:
+        case inspect.UnionType():
+            for member in kind.types:
+                yield from _walk(member, place)
+        case inspect.ListType():
+            yield from _walk(kind.item_type, place)
+        case inspect.StructType():
+            yield place, []
+            if kind.tag_field:
+                yield (*place, kind.tag_field), [str(kind.tag)]
+            for field in kind.fields:
+                yield from _walk(field.type, (*place, field.name))
+        case inspect.LiteralType():
+            yield place, list(map(str, kind.values))
+        case inspect.BoolType():
+            yield place, ["true", "false"]
+        case _:
+            yield place, []
+
+
+def explain(error: msgspec.ValidationError, document: Any) -> tuple[Place, str]:
+    """Where the error lies, and what is wrong in the words of YAML."""
+    message, _, at = str(error).partition(" - at ")
+    steps = re.findall(r"\.(\w+)|\[(\d+)\]", at)
+    place = tuple(name or int(position) for name, position in steps)
+    section, known = dotted(tuple(step for step in place if isinstance(step, str))), keys()
+    prefix = f"{section}." if section else ""
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
+        return (*place, unknown[1]), _unknown(unknown[1], prefix, _value(document, place))
+    if missing := re.fullmatch(r"Object missing required field `(.*)`", message):
+        return place, f"the key {missing[1]} is missing{_choices(known[prefix + missing[1]])}"
+    if "`key` in" in at:
+        return place, "keys must be names"
+    for theirs, ours in [("object", "mapping"), ("array", "list"), ("enum ", ""), ("`", "")]:
+        message = re.sub(rf"(?<![/']){theirs}", ours, message)
+    value = _value(document, place)
+    if not isinstance(value, dict | list | None) and repr(value) not in message:
+        message += f" (the value is {repr(value)[:80]})"
+    if isinstance(value, str) and value in known.get(f"{prefix}kind", ()):
+        return place, f"{message}. Write {{kind: {value}}}"
+    return place, message[0].lower() + message[1:] + _choices(known.get(section, []))
+
+
+def _unknown(key: str, prefix: str, section: dict[str, Any]) -> str:
+    known = keys()
+    if prefix + key in known:
+        return f"this key does not apply to the kind {section.get('kind')}"
+    names = [name.removeprefix(prefix) for name in known if name.startswith(prefix)]
+    names = [name for name in names if "." not in name]
+    elsewhere = [name for name in known if name.endswith(f".{key}")]
+    if close := difflib.get_close_matches(key, names, 1, 0.7) or elsewhere:
+        return f"unknown key. Did you mean {' or '.join(close)}?"
+    return f"unknown key. The keys here are {', '.join(names)}"
+
+
+def _choices(words: list[str]) -> str:
+    return f". The choices are {', '.join(words)}" if words else ""
+
+
+def _value(document: Any, place: Place) -> Any:
+    for step in place:
+        document = document[step]
+    return document

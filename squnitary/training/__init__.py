@@ -1,0 +1,9 @@
+"""Maximum-likelihood training. `fit` is the whole loop; `Stepper` is its jitted core."""
+
+from squnitary.training.history import Diverged, History
+from squnitary.training.loop import fit
+from squnitary.training.scores import Score, score
+from squnitary.training.start import initialize
+from squnitary.training.steps import Batch, Stepper
+
+__all__ = ["Batch", "Diverged", "History", "Score", "Stepper", "fit", "initialize", "score"]

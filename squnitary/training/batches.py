@@ -1,0 +1,71 @@
+"""Minibatches of one fixed shape, so that a whole run needs one compilation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from squnitary.training.rows import Rows, Strata
+
+ALIGNMENT = 8  # rows lie on the minor axis of the kernels, so fill whole vector registers
+MAX_DISPATCH_STEPS = 16
+MAX_DISPATCH_VALUES = 2**23
+MAX_DISPATCH_WORK = 2**36  # rows × parameters: Ctrl-C and checkpoints wait for a dispatch
+
+
+class Batch(NamedTuple):
+    """The rows of several steps: `x` is (steps, rows, variables).
+
+    `counted`, (steps, rows), is false for the rows that only fill the shape.
+    """
+
+    x: Any
+    counted: Any
+
+
+def fill(groups: Sequence[Rows], steps: int, size: int, spare: Rows, dtype: np.dtype) -> Batch:
+    """One group of rows per step, each filled up to `size` with copies of the row `spare`."""
+    x = np.empty((steps, size, spare.source.shape[1]), dtype)
+    counted = np.zeros((steps, size), bool)
+    x[:] = spare.read()
+    for step, group in enumerate(groups):
+        x[step, : len(group)] = group.read()
+        counted[step, : len(group)] = True
+    return Batch(x, counted)
+
+
+def round_up(rows: int, devices: int) -> int:
+    multiple = math.lcm(ALIGNMENT, devices)
+    return -(-rows // multiple) * multiple
+
+
+class Batches:
+    """The steps of an epoch. Each takes an equal share of the complete and the incomplete rows."""
+
+    def __init__(
+        self, strata: Strata, batch_size: int, *, parameters: int, devices: int, dtype: np.dtype
+    ) -> None:
+        self.steps = math.ceil(len(strata) / batch_size)
+        self._strata = (strata.complete, strata.incomplete)
+        self._dtype = dtype
+        edges = np.arange(self.steps + 1) * len(strata) // self.steps
+        complete_edges = edges * len(strata.complete) // len(strata)
+        self._edges = (complete_edges, edges - complete_edges)
+        self._sizes = [round_up(int(np.diff(edges).max()), devices) for edges in self._edges]
+        rows, variables = sum(self._sizes), strata.complete.source.shape[1]
+        limits = MAX_DISPATCH_VALUES // (rows * variables), MAX_DISPATCH_WORK // (rows * parameters)
+        self.per_dispatch = max(1, min(self.steps, MAX_DISPATCH_STEPS, *limits))
+
+    def shuffle(self, rng: np.random.Generator) -> list[Rows]:
+        return [rows[rng.permutation(len(rows))] for rows in self._strata]
+
+    def read(self, shuffled: list[Rows], steps: range) -> list[Batch | None]:
+        """The complete and the incomplete rows of some steps; None where the data has none."""
+        batches = []
+        for rows, edges, size in zip(shuffled, self._edges, self._sizes, strict=True):
+            groups = [rows[edges[step] : edges[step + 1]] for step in steps]
+            batches.append(
+                fill(groups, self.per_dispatch, size, rows[:1], self._dtype) if size else None
+            )
+        return batches

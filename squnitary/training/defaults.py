@@ -1,0 +1,46 @@
+"""Every number that `fit` chooses when the caller does not."""
+
+import math
+
+import numpy as np
+
+# The peak of the schedule below, for each named optimiser.
+LEARNING_RATES = {"landing_pc": 0.15, "landing": 0.05, "adam": 0.01}
+WARMUP_SHARE = 0.02
+
+BATCH_SIZE = 256
+TARGET_STEPS = 2000
+MIN_EPOCHS = 5
+MAX_EPOCHS = 100
+PATIENCE = 20
+
+VALIDATION_SHARE = 0.1
+MAX_VALIDATION_ROWS = 5000
+
+# Samples of the training rows: one is scored after every epoch, one goes to `initialize`.
+SCORED_ROWS = 1024
+START_VALUES = 2**25
+
+# A checkpoint waits for this long, and for long enough that saving takes this share of the time.
+CHECKPOINT_SECONDS = 1.0
+CHECKPOINT_SHARE = 0.02
+
+
+def optimizers(unitary: bool) -> tuple[str, ...]:
+    """The named optimisers that suit a kind of weights, the default first."""
+    return ("landing_pc", "landing") if unitary else ("adam",)
+
+
+def epochs(steps_per_epoch: int) -> int:
+    """Enough epochs for TARGET_STEPS, between MIN_EPOCHS and MAX_EPOCHS."""
+    return min(max(math.ceil(TARGET_STEPS / steps_per_epoch), MIN_EPOCHS), MAX_EPOCHS)
+
+
+def schedule(steps: np.ndarray, total: int) -> np.ndarray:
+    """The share of the peak learning rate: a short linear rise, then a linear fall to zero."""
+    return np.minimum((steps + 1) / (WARMUP_SHARE * total + 1), 1) * (1 - steps / total)
+
+
+def validation_rows(rows: int) -> int:
+    """How many of the training rows to hold out."""
+    return min(int(VALIDATION_SHARE * rows), MAX_VALIDATION_ROWS)

@@ -1,0 +1,112 @@
+"""Where arrays live: on the default device, or spread over a mesh by folds and by rows."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+FOLDS = "folds"
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The mesh axis named "folds" divides the weight stacks. All other axes divide the rows."""
+
+    mesh: Mesh | None = None
+
+    @classmethod
+    def of(cls, mesh: Mesh | None) -> Self:
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(
+                f"mesh is {mesh!r}. Make one with jax.make_mesh((2, 2), ('rows', 'folds'))."
+            )
+        # `jax.make_mesh` gives explicit axes, and the kernels leave partitioning to the compiler.
+        return cls(Mesh(mesh.devices, mesh.axis_names))
+
+    @property
+    def folds(self) -> int:
+        return 1 if self.mesh is None else self.mesh.shape.get(FOLDS, 1)
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size // self.folds
+
+    @property
+    def shared(self) -> bool:
+        """Whether other processes take part."""
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes files and shows progress."""
+        return not self.shared or jax.process_index() == 0
+
+    def agree(self, choice: bool) -> bool:
+        """The leading process's choice."""
+        return bool(multihost_utils.broadcast_one_to_all(choice)) if self.shared else choice
+
+    def put_model(self, model: Any) -> Any:
+        """The model on the mesh, with spare matrices appended so that every stack divides."""
+        if self.mesh is None:
+            return model
+        padded = jax.tree.map(lambda weight: _pad(np.asarray(weight), self.folds), model)
+        return jax.tree.map(_put, padded, self._shardings(padded, padded))
+
+    def put_rows(self, batch: Any) -> Any:
+        """Arrays shaped (steps, rows, …), divided by rows."""
+        if self.mesh is None:
+            return batch
+        axes = tuple(name for name in self.mesh.axis_names if name != FOLDS)
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, axes or None))
+        return jax.tree.map(lambda array: _put(array, sharding), batch)
+
+    def constrain(self, tree: Any, model: Any) -> Any:
+        """Under `jit`: keep every array that has one entry per fold of the model divided."""
+        if self.mesh is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self._shardings(tree, model))
+
+    def take_model(self, model: Any, like: Any) -> Any:
+        """Undo `put_model(like)`."""
+        if self.mesh is None:
+            return model
+        return jax.tree.map(lambda a, b: jnp.asarray(fetch(a, b.shape)), model, like)
+
+    def refill(self, array: jax.Array, values: np.ndarray) -> jax.Array:
+        """An array placed like `array` that starts with `values` and keeps its spare entries."""
+        if self.mesh is None:
+            return jnp.array(values)
+        if values.shape != array.shape:
+            values = np.concatenate([values, fetch(array, array.shape)[len(values) :]])
+        return _put(values, array.sharding)
+
+    def _shardings(self, tree: Any, model: Any) -> Any:
+        assert self.mesh is not None
+        stacks = {weight.shape[:1] for weight in jax.tree.leaves(model) if weight.ndim == 3}
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        divided = NamedSharding(self.mesh, PartitionSpec(FOLDS)) if self.folds > 1 else whole
+        return jax.tree.map(lambda array: divided if array.shape[:1] in stacks else whole, tree)
+
+
+def fetch(array: jax.Array, shape: tuple[int, ...]) -> np.ndarray:
+    """The array in this process's memory, cut to `shape`. Every process must make the call."""
+    if not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)[(*map(slice, shape), ...)]
+
+
+def _put(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
+
+
+def _pad(weight: np.ndarray, multiple: int) -> np.ndarray:
+    if weight.ndim != 3 or len(weight) % multiple == 0:
+        return weight
+    spare = np.eye(weight.shape[1], weight.shape[2], dtype=weight.dtype)
+    return np.concatenate([weight, np.tile(spare, (-len(weight) % multiple, 1, 1))])

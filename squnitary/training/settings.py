@@ -1,0 +1,115 @@
+"""The options of `fit`, checked and with the defaults filled in."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import optax
+
+from squnitary.training import defaults
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimizer: str | optax.GradientTransformation
+    learning_rate: float | optax.Schedule
+    epochs: int
+    batch_size: int
+    steps_per_epoch: int
+    patience: int | None
+    initialize: bool | Literal["auto"]
+    seed: tuple[int, ...]
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def rates(self, steps: np.ndarray) -> np.ndarray:
+        if callable(self.learning_rate):
+            return np.asarray(jax.vmap(self.learning_rate)(steps), float)
+        return self.learning_rate * defaults.schedule(steps, max(self.steps, 1))
+
+    def rng(self, purpose: str, epoch: int = 0) -> np.random.Generator:
+        """A stream that depends on nothing drawn before it, so that a resumed run repeats it."""
+        return np.random.default_rng([*self.seed, epoch, *purpose.encode()])
+
+    def describe(self) -> dict[str, str]:
+        """What must be the same for a checkpoint to be resumed."""
+        rates = self.rates(np.linspace(0, max(self.steps - 1, 0), 7).astype(int))
+        return {
+            "optimizer": self.optimizer if isinstance(self.optimizer, str) else "your own",
+            "epochs": str(self.epochs),
+            "batch_size": str(self.batch_size),
+            "learning_rate": f"the schedule {', '.join(f'{rate:.4g}' for rate in rates)}",
+            "patience": str(self.patience),
+            "initialize": str(self.initialize),
+            "key": "".join(f"{word:08x}" for word in self.seed),
+        }
+
+
+def seed_of(key: jax.Array | None) -> tuple[int, ...]:
+    if isinstance(key, Integral):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key({key}).")
+    words = jax.random.bits(jax.random.key(0) if key is None else key, (2,), "uint32")
+    return tuple(np.asarray(words).tolist())
+
+
+def resolve(
+    *,
+    unitary: bool,
+    rows: int,
+    optimizer: Any,
+    learning_rate: Any,
+    epochs: int | None,
+    batch_size: int,
+    patience: int | None,
+    initialize: Any,
+    seed: tuple[int, ...],
+) -> Settings:
+    _require_count("batch_size", batch_size, 1)
+    steps_per_epoch = math.ceil(rows / batch_size)
+    epochs = defaults.epochs(steps_per_epoch) if epochs is None else epochs
+    _require_count("epochs", epochs, 0)
+    if patience is not None:
+        _require_count("patience", patience, 1)
+    if initialize not in (True, False, "auto"):
+        raise ValueError(f"initialize must be True, False or 'auto', not {initialize!r}.")
+    optimizer = _optimizer(optimizer, unitary)
+    rate = _learning_rate(learning_rate, optimizer)
+    return Settings(
+        optimizer, rate, epochs, batch_size, steps_per_epoch, patience, initialize, seed
+    )
+
+
+def _optimizer(optimizer: Any, unitary: bool) -> str | optax.GradientTransformation:
+    names = defaults.optimizers(unitary)
+    if optimizer is None:
+        return names[0]
+    if isinstance(optimizer, optax.GradientTransformation) or optimizer in names:
+        return optimizer
+    raise ValueError(
+        f"optimizer {optimizer!r} cannot train {'unitary' if unitary else 'free'} weights. "
+        f"Use {' or '.join(map(repr, names))}, or an optax transformation."
+    )
+
+
+def _learning_rate(rate: Any, optimizer: Any) -> Any:
+    if not isinstance(optimizer, str):
+        if rate is not None:
+            raise ValueError(
+                "An optax transformation has its own learning rate. Leave learning_rate out."
+            )
+        return 0.0
+    if rate is None:
+        return defaults.LEARNING_RATES[optimizer]
+    if callable(rate) or (isinstance(rate, Real) and 0 < float(rate) < math.inf):
+        return rate
+    raise ValueError(f"learning_rate must be a positive number or a schedule, not {rate!r}.")
+
+
+def _require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
