@@ -154,6 +154,11 @@ class Circuit:
     def __str__(self) -> str:
         return listing(repr(self), len(self.layers), self.describe)
 
+    def _repr_svg_(self) -> str:
+        from squnitary.draw import circuit_svg
+
+        return circuit_svg(self)
+
     def describe(self, index: int) -> str:
         """One layer as a line of text."""
         layer = self.layers[index]

@@ -23,7 +23,7 @@ class Leaf:
                 raise ValueError(
                     f"A variable is an integer from 0 to {MAX_VARIABLES - 1:,}, not {variable!r}."
                 )
-        object.__setattr__(self, "variables", tuple(map(int, variables)))
+        object.__setattr__(self, "variables", tuple(sorted(map(int, variables))))
 
     @property
     def partitions(self) -> tuple[tuple[int, ...], ...]:
@@ -110,13 +110,19 @@ class RegionGraph:
         )
 
     def __str__(self) -> str:
-        return listing(repr(self), len(self.regions), self._line)
+        return listing(repr(self), len(self.regions), self.describe)
 
-    def _line(self, region: int) -> str:
+    def _repr_svg_(self) -> str:
+        from squnitary.draw import graph_svg
+
+        return graph_svg(self)
+
+    def describe(self, region: int) -> str:
+        """One region as a line of text."""
         partitions = self.regions[region].partitions
         splits = [joined(" × ", [self.name(i) for i in parts]) for parts in partitions]
-        text = f"{self.name(region):>4} = {joined('  |  ', splits) or 'leaf'}"
-        return f"{text:<32}  {describe(self.scope(region))}"
+        text = f"{self.name(region):>6} = {joined('  |  ', splits) or 'leaf'}"
+        return f"{text:<40}  {describe(self.scope(region))}"
 
 
 def is_integer(value: object) -> bool:
