@@ -1,5 +1,7 @@
 """Region graphs, the blueprints of circuits. Nothing here imports JAX."""
 
+from squnitary.regions.chow_liu import chow_liu
+from squnitary.regions.files import load, save
 from squnitary.regions.graph import Leaf, RegionGraph, Split
 from squnitary.regions.images import multi_split, poon_domingos, quad_graph, quad_tree
 from squnitary.regions.trees import balanced_tree, chain, random_tree
@@ -11,12 +13,15 @@ __all__ = [
     "Split",
     "balanced_tree",
     "chain",
+    "chow_liu",
     "from_nested",
     "from_partitions",
+    "load",
     "multi_split",
     "poon_domingos",
     "quad_graph",
     "quad_tree",
     "random_tree",
+    "save",
     "unfold",
 ]

@@ -26,10 +26,11 @@ def binarize(graph: RegionGraph) -> RegionGraph:
         return [key(group[:middle]), key(group[middle:])]
 
     def rule(group: _Group) -> Leaf | list[list[_Group]]:
+        first = group[0]
         if len(group) > 1:
             return [halves(group)]
-        if isinstance(group[0], Leaf):
-            return group[0]
-        return [halves(parts) for parts in graph.regions[group[0]].partitions]
+        if isinstance(first, Leaf):
+            return first
+        return [halves(parts) for parts in graph.regions[first].partitions]
 
     return unfold(key((graph.root,)), rule)

@@ -20,6 +20,14 @@ def unfold(
 
     Equal keys are one shared region. `name(key)` is what messages call it. There is no recursion.
     """
+    regions, keys = traverse(root, rule, name or repr)
+    return RegionGraph(regions, None if name is None else map(name, keys))
+
+
+def traverse(
+    root: Key, rule: Callable[[Key], Leaf | Iterable[Iterable[Key]]], name: Callable[[Key], str]
+) -> tuple[list[Region], list[Key]]:
+    """The regions of `unfold`, parts first, and their keys. Only cycles are refused here."""
     regions: list[Region] = []
     index: dict[Key, int] = {}
     path: dict[Key, list[list[Key]]] = {}  # the regions that wait for their parts, from the root
@@ -31,7 +39,7 @@ def unfold(
             regions.append(Split(*([index[part] for part in parts] for parts in path.pop(key))))
         elif key in path:
             cycle = [*path][[*path].index(key) :] + [key]
-            route = joined(" → ", [(name or repr)(step) for step in cycle])
+            route = joined(" → ", [name(step) for step in cycle])
             raise ValueError(f"The regions form a cycle: {route}. No region can be its own part.")
         elif key not in index:
             if isinstance(found := rule(key), Leaf):
@@ -41,7 +49,7 @@ def unfold(
                 path[key] = [list(parts) for parts in found]
                 pending.append((key, True))
                 pending += [(part, False) for parts in path[key][::-1] for part in parts[::-1]]
-    return RegionGraph(regions, None if name is None else map(name, index))
+    return regions, list(index)
 
 
 def from_nested(tree: Any) -> RegionGraph:
@@ -107,7 +115,7 @@ def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> Region
 
 def _leaf(part: Any) -> Leaf:
     if isinstance(part, Set):
-        return Leaf(*sorted(Leaf(*part).variables))
+        return Leaf(*part)
     if not is_integer(part):
         raise ValueError(f"Expected a variable's number or a set of them, not {part!r}.")
     return Leaf(part)

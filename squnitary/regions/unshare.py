@@ -111,7 +111,7 @@ def _require_room(leaves: Counter[int], room: Sequence[int], goal: str, remedy: 
     if crowded := [variable for variable, count in leaves.items() if count > room[variable]]:
         worst = max(crowded, key=leaves.__getitem__)
         raise ValueError(
-            f"Unsharing for {goal} gives variable {worst} {_figure(leaves[worst])} input layers, "
+            f"{goal} needs {_figure(leaves[worst])} input layers over variable {worst}, "
             f"but U1 allows {room[worst]}, the size of its basis. {remedy}"
         )
 

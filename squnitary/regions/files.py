@@ -1,0 +1,115 @@
+"""Region graphs in cirkit's JSON format."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from squnitary.files import replacing
+from squnitary.regions.graph import MAX_VARIABLES, Leaf, RegionGraph
+from squnitary.regions.scopes import describe
+from squnitary.regions.text import joined
+from squnitary.regions.unfold import traverse
+
+MAX_BYTES = 2**28
+MAX_SCOPE_ENTRIES = 25_000_000
+
+
+class _Region(msgspec.Struct):
+    scope: list[Annotated[int, msgspec.Meta(ge=0, lt=MAX_VARIABLES)]]
+
+
+class _Partition(msgspec.Struct):
+    output: int | str
+    inputs: list[int | str]
+
+
+class _File(msgspec.Struct):
+    regions: dict[str, Any]  # converted one by one, so that an error can name its region
+    roots: list[int | str]
+    graph: list[_Partition]
+
+
+def load(path: str | os.PathLike[str]) -> RegionGraph:
+    """Read a region graph that cirkit or `save` wrote. Regions keep their keys as names."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit.")
+    try:
+        return _graph(msgspec.convert(json.loads(data, object_pairs_hook=_unique_keys), _File))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be read as JSON: {error}") from None
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{path} is not a cirkit region graph: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def save(graph: RegionGraph, path: str | os.PathLike[str]) -> None:
+    """Write a region graph for `load` or cirkit. Regions are keyed by position, as cirkit needs."""
+    if (entries := sum(span.size for span in graph.scopes.spans)) > MAX_SCOPE_ENTRIES:
+        raise ValueError(
+            f"cirkit's format lists every scope in full, which takes {entries:,} entries for this "
+            f"graph; the limit is {MAX_SCOPE_ENTRIES:,}. sq.save stores a model of any depth."
+        )
+    content = _File(
+        regions={str(i): _Region(list(graph.scope(i))) for i in range(len(graph.regions))},
+        roots=[str(graph.root)],
+        graph=[
+            _Partition(index, [int(part) for part in parts])
+            for index, region in enumerate(graph.regions)
+            for parts in region.partitions
+        ],
+    )
+    with replacing(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(content) + b"\n")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"The key {key!r} appears twice in one object.")
+    return found
+
+
+def _graph(file: _File) -> RegionGraph:
+    scopes = {name: _scope(name, entry) for name, entry in file.regions.items()}
+    if len(file.roots) != 1:
+        raise ValueError(f"There are {len(file.roots)} roots, and a circuit needs exactly one.")
+    if (root := str(file.roots[0])) not in scopes:
+        raise ValueError(f"The root is the unknown region {root}.")
+    partitions: dict[str, list[list[str]]] = defaultdict(list)
+    for number, entry in enumerate(file.graph):
+        output, *parts = names = [str(name) for name in (entry.output, *entry.inputs)]
+        if unknown := [name for name in names if name not in scopes]:
+            raise ValueError(f'Entry {number} of "graph" names the unknown region {unknown[0]}.')
+        partitions[output].append(parts)
+    regions, names = traverse(root, lambda name: partitions.get(name) or Leaf(*scopes[name]), str)
+    for name, listed in partitions.items():
+        for parts in listed:
+            _require_cover(name, parts, scopes)
+    graph = RegionGraph(regions, names)
+    if unused := set(scopes).difference(names):
+        raise ValueError(f"Region {min(unused)} is not below the root. Is a partition missing?")
+    return graph
+
+
+def _scope(name: str, entry: Any) -> list[int]:
+    try:
+        return msgspec.convert(entry, _Region).scope
+    except msgspec.ValidationError as error:
+        raise ValueError(f"Region {name} needs a scope of variable numbers: {error}") from None
+
+
+def _require_cover(name: str, parts: list[str], scopes: dict[str, list[int]]) -> None:
+    """The scopes written for a partition's parts must add up to the one written for its region."""
+    covered = {variable for part in set(parts) for variable in scopes[part]}
+    place = f"The partition of region {name} into {joined(', ', parts) or 'nothing'}"
+    if gap := sorted(set(scopes[name]) - covered):
+        raise ValueError(f"{place} leaves a gap: no part holds {describe(gap)}.")
+    if extra := sorted(covered.difference(scopes[name])):
+        raise ValueError(f"{place} holds {describe(extra)}, outside the region's scope.")
