@@ -29,20 +29,26 @@ class Sharing:
                 known[shared] = circuit.scopes.span(variable[i] for i in reach.members(shared))
             self.sums[index] = shared, known[shared]
 
-    def failures(self, condition: str) -> Iterator[Failure]:
-        """Sums with no witness (U2), or with a variable that is not a witness (U4)."""
+    def clashes(self, condition: str) -> Iterator[tuple[int, tuple[int, int], int, int]]:
+        """Sums with no witness (U2), or with a variable that is not a witness (U4).
+
+        Each comes with two of its inputs, an input layer that both reach, and its variable.
+        """
         circuit = self.circuit
         for index, (shared, variables) in self.sums.items():
             if not shared.size or (condition == "U2" and variables != circuit.scopes.spans[index]):
                 continue
             inputs, layer = circuit.layers[index].inputs, self.reach.example(shared)
             first, second, *_ = (i for i in inputs if self.reach.spans[i].has(shared.start))
-            (variable,) = circuit.scope(layer)
+            yield index, (first, second), layer, circuit.scope(layer)[0]
+
+    def failures(self, condition: str) -> Iterator[Failure]:
+        for index, (first, second), layer, variable in self.clashes(condition):
             why = (
                 f"its inputs, layers {first} and {second}, both reach input layer {layer}, over "
                 f"variable {variable}{_ADVICE[condition]}"
             )
-            yield failure(circuit, condition, index, variable, why)
+            yield failure(self.circuit, condition, index, variable, why)
 
 
 _ADVICE = {

@@ -1,0 +1,144 @@
+"""Circuits in which every node is one function, with its numbers in place."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from squnitary.bases import Basis, Continuous, Discrete
+from squnitary.circuit import ir as layers
+from squnitary.regions.text import counted, joined, listing
+
+
+@dataclass(frozen=True)
+class Input:
+    """The function Σₖ cₖ φₖ(x) of one variable. For a categorical one, c is its table of values."""
+
+    variable: int
+    coefficients: tuple[complex, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "coefficients", _numbers("coefficients", self.coefficients))
+
+
+@dataclass(frozen=True)
+class Product:
+    """The product of earlier units."""
+
+    inputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", tuple(self.inputs))
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Σᵢ wᵢ cᵢ over earlier units."""
+
+    inputs: tuple[int, ...]
+    weights: tuple[complex, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", tuple(self.inputs))
+        object.__setattr__(self, "weights", _numbers("weights", self.weights))
+        if len(self.inputs) != len(self.weights):
+            raise ValueError(f"A sum of {len(self.inputs)} units has {len(self.weights)} weights.")
+
+
+Unit = Input | Product | Sum
+
+
+@dataclass(frozen=True, repr=False)
+class UnitCircuit:
+    """Units that name their inputs by position, inputs first and the root last.
+
+    `skeleton` is the same graph as layers of width 1, which gives the scopes and `sq.check`.
+    """
+
+    units: tuple[Unit, ...]
+    bases: tuple[Basis, ...]
+    skeleton: layers.Circuit = field(compare=False)
+
+    def __init__(self, units: Iterable[Unit], bases: Iterable[Basis]) -> None:
+        object.__setattr__(self, "units", tuple(units))
+        object.__setattr__(self, "bases", tuple(bases))
+        object.__setattr__(self, "skeleton", _skeleton(self.units, self.bases))
+        for index, unit in enumerate(self.units):
+            if isinstance(unit, Input) and len(unit.coefficients) != self.bases[unit.variable].size:
+                raise ValueError(
+                    f"Input unit {index} has {len(unit.coefficients)} coefficients, but variable "
+                    f"{unit.variable} has {self.bases[unit.variable].size} basis functions."
+                )
+
+    def amplitude(self, x: Any) -> np.ndarray:
+        """ψ for each row of x, (batch, variables), in complex128 and without rescaling."""
+        x = np.asarray(x, dtype=float)
+        if x.ndim != 2 or x.shape[1] != len(self.bases):
+            raise ValueError(f"x has shape {x.shape}; expected (batch, {len(self.bases)}).")
+        functions = [_functions(v, basis, x[:, v]) for v, basis in enumerate(self.bases)]
+        values = np.empty((len(self.units), len(x)), complex)
+        for index, unit in enumerate(self.units):
+            if isinstance(unit, Input):
+                values[index] = functions[unit.variable] @ unit.coefficients
+            elif isinstance(unit, Product):
+                values[index] = values[list(unit.inputs)].prod(axis=0)
+            else:
+                values[index] = unit.weights @ values[list(unit.inputs)]
+        return values[-1].copy()
+
+    def __repr__(self) -> str:
+        sizes = counted(len(self.bases), "variable"), counted(len(self.units), "unit")
+        return f"UnitCircuit({', '.join(sizes)})"
+
+    def __str__(self) -> str:
+        return listing(repr(self), len(self.units), lambda i: f"{i:>4} = {_text(self.units[i])}")
+
+
+def _numbers(name: str, values: Any) -> tuple[complex, ...]:
+    array = np.asarray(values)
+    if array.ndim != 1 or array.dtype.kind not in "biufc" or not np.isfinite(array).all():
+        raise ValueError(f"A unit's {name} must be a list of finite numbers, not {values!r}.")
+    return tuple(array.astype(complex).tolist())
+
+
+def _skeleton(units: tuple[Unit, ...], bases: tuple[Basis, ...]) -> layers.Circuit:
+    found: list[layers.Layer] = []
+    first: dict[Input, int] = {}
+    for index, unit in enumerate(units):
+        if isinstance(unit, Input):  # equal input units are one function: later ones pass it on
+            same = first.setdefault(unit, index)
+            found.append(
+                layers.Hadamard((same,)) if same < index else layers.Input(unit.variable, 1)
+            )
+        elif isinstance(unit, Product):
+            found.append(layers.Hadamard(unit.inputs))
+        elif isinstance(unit, Sum):
+            found.append(layers.Sum(unit.inputs, 1))
+        else:
+            raise TypeError(f"Unit {index} is {unit!r}, not an Input, Product or Sum of sq.units.")
+    try:
+        return layers.Circuit(found, bases)
+    except ValueError as error:
+        raise ValueError(f"{error} (Each unit counts as a layer of width 1.)") from None
+
+
+def _functions(variable: int, basis: Basis, x: np.ndarray) -> np.ndarray:
+    valid = np.isin(x, np.arange(basis.states)) if isinstance(basis, Discrete) else np.isfinite(x)
+    if not valid.all():
+        raise ValueError(f"Column {variable} holds {x[~valid][0]}, not a value of {basis!r}.")
+    inside = np.clip(x, basis.low, basis.high) if isinstance(basis, Continuous) else x
+    return basis.functions(inside) * (inside == x)[:, None]
+
+
+def _text(unit: Unit) -> str:
+    if isinstance(unit, Input):
+        return f"[{joined(', ', [number(c) for c in unit.coefficients])}] · φ(x{unit.variable})"
+    if isinstance(unit, Product):
+        return joined(" × ", [f"u{i}" for i in unit.inputs])
+    terms = zip(unit.weights, unit.inputs, strict=True)
+    return joined(" + ", [f"{number(weight)} u{i}" for weight, i in terms])
+
+
+def number(value: complex) -> str:
+    return f"({value:z.3g})" if value.imag else f"{value.real:z.3g}"
