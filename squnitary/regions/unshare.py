@@ -9,7 +9,8 @@ import numpy as np
 from squnitary.regions.graph import Leaf, RegionGraph
 from squnitary.regions.unfold import unfold
 
-MAX_ADDED_PARTITIONS = 500_000
+# Partitions that a pass may add. Those for U2 are counted by listing them, so their limit is lower.
+MAX_ADDED = {"U4": 500_000, "U2": 100_000}
 
 # A region with the branches taken above it that set this copy apart, as (region, partition).
 _Copy = tuple[int, tuple[tuple[int, int], ...]]
@@ -31,10 +32,10 @@ def unshare_all(graph: RegionGraph, room: Sequence[int]) -> RegionGraph:
         leaves.update(dict.fromkeys(region.variables, count))
         added += (count - 1) * len(region.partitions)
     _require_room(leaves, room, "U4", 'Use witnesses="one", fewer partitions or a larger basis.')
-    if added > MAX_ADDED_PARTITIONS:
+    if added > (limit := MAX_ADDED["U4"]):
         raise ValueError(
             f"Unsharing for U4 would add {_figure(added)} partitions; the limit is "
-            f'{MAX_ADDED_PARTITIONS:,}. Use witnesses="one" or fewer partitions.'
+            f'{limit:,}. Use witnesses="one" or fewer partitions.'
         )
     origins = [graph.root]
 
@@ -58,7 +59,7 @@ def unshare_witnesses(graph: RegionGraph, room: Sequence[int]) -> RegionGraph:
     partition gets its own, down the paths to the witness.
     """
     witness, spans = _choose_witnesses(graph, room), graph.scopes.spans
-    budget = MAX_ADDED_PARTITIONS + sum(len(region.partitions) for region in graph.regions)
+    budget = MAX_ADDED["U2"] + sum(len(region.partitions) for region in graph.regions)
 
     def rule(key: _Copy) -> Leaf | list[list[_Copy]]:
         nonlocal budget
@@ -67,7 +68,7 @@ def unshare_witnesses(graph: RegionGraph, room: Sequence[int]) -> RegionGraph:
             return region
         if (budget := budget - len(region.partitions)) < 0:
             raise ValueError(
-                f"Unsharing for U2 would add more than {MAX_ADDED_PARTITIONS:,} partitions, which "
+                f"Unsharing for U2 would add more than {MAX_ADDED['U2']:,} partitions, which "
                 "is the limit. Use a region graph with fewer partitions."
             )
         copies = []

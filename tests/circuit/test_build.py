@@ -103,7 +103,7 @@ def test_unsharing_past_the_basis_is_refused_with_the_count():
 
 @pytest.mark.parametrize("kind", ["all", "one"])
 def test_unsharing_past_the_size_limit_is_refused(kind, monkeypatch):
-    monkeypatch.setattr("squnitary.regions.unshare.MAX_ADDED_PARTITIONS", 100)
+    monkeypatch.setattr("squnitary.regions.unshare.MAX_ADDED", {"U4": 100, "U2": 100})
     with pytest.raises(ValueError, match="would add .* partitions"):
         build(regions.poon_domingos(4, 4), sq.Categorical(10**9), width=2, witnesses=kind)
 
