@@ -37,7 +37,7 @@ def graph_svg(graph: RegionGraph) -> str:
             return ["×"]
         scope, size = graph.scopes.describe(graph.scopes.spans[region_of[node]]), nodes[node].size
         listed = scope.partition(" ")[2]
-        return [scope, listed, listed.replace(" ", ""), f"{size} variables", f"{size} vars"]
+        return [scope, listed, f"{size} variables", f"{size} vars"]
 
     def tooltip(node: int) -> str:
         return graph.describe(region_of[node]).strip() if node in region_of else "partition"
