@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from scipy.special import xlogy
 
 MAX_VARIABLES = 10_000
 _MAX_CATEGORIES = 16  # rarer categories share the last bin
@@ -92,9 +91,12 @@ def _from_counts(counts: np.ndarray, down: np.ndarray, across: np.ndarray) -> np
     def by_column(x: np.ndarray) -> np.ndarray:
         return np.add.reduceat(x, down, axis=0)
 
+    def xlogx(x: np.ndarray) -> np.ndarray:
+        return x * np.log(np.maximum(x, 1))
+
     left, right = by_row(counts), by_column(counts)
     total = by_column(left)
-    joint = by_column(by_row(xlogy(counts, counts))) + xlogy(total, total)
-    margins = by_column(xlogy(left, left)) + by_row(xlogy(right, right))
+    joint = by_column(by_row(xlogx(counts))) + xlogx(total)
+    margins = by_column(xlogx(left)) + by_row(xlogx(right))
     freedom = (by_column(np.sign(left)) - 1) * (by_row(np.sign(right)) - 1)
     return np.maximum(joint - margins - freedom / 2, 0)
