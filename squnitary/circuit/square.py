@@ -1,0 +1,232 @@
+"""Squaring: from a structured circuit for ψ to a circuit for |ψ|², with weights W ⊗ conj(W).
+
+Every two layers a and b over one scope that meet in the expansion give a layer a ⊗ conj(b).
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from squnitary.bases import Basis, Categorical
+from squnitary.bases.base import Array
+from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum
+from squnitary.circuit.properties import check
+from squnitary.circuit.report import CircuitError
+
+__all__ = ["Squared", "square"]
+
+MAX_PARAMETERS = 2**30  # 8 GiB of complex64
+MAX_LAYERS = 2_000_000
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Products(Basis):
+    """Every product φᵢ conj(φⱼ) of a basis. They are not orthonormal: only evaluate with them."""
+
+    basis: Basis
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", self.basis.size**2)
+
+    def functions(self, x: Array) -> Array:
+        values = self.basis.functions(x)
+        return (values[..., :, None] * values.conj()[..., None, :]).reshape(*x.shape, self.size)
+
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.basis.quadrature()
+
+
+@dataclass(frozen=True, repr=False)
+class Squared:
+    """A circuit whose amplitude is ∫ |ψ|² over the variables `integrated`, and its weight map.
+
+    An integrated variable keeps its column and has the one value 0. Layer i of `circuit` is
+    a ⊗ conj(b) for the layers (a, b) = `pairs[i]` of `source`.
+    """
+
+    source: Circuit
+    circuit: Circuit
+    pairs: tuple[Pair, ...]
+    integrated: frozenset[int]
+
+    def weights(self, weights: Mapping[int, Array]) -> dict[int, Array]:
+        """The weights of `circuit` from those of `source`, as NumPy or JAX arrays like them."""
+        found = {}
+        for index in self.circuit.weight_shapes:
+            a, b = (weights.get(layer) for layer in self.pairs[index])
+            found[index] = self.weight(index, a, b)
+        return found
+
+    def weight(self, index: int, a: Array, b: Array) -> Array:
+        """A layer's weight from those of its pair, which may be stacked along leading axes.
+
+        Where a sum pairs with another kind of layer, that side is ignored.
+        """
+        layer = self.circuit.layers[index]
+        if not isinstance(layer, Input):
+            sides = zip((a, b), self.pairs[index], self.columns[index], strict=True)
+            a, b = (self._take(*side) for side in sides)
+        elif layer.variable in self.integrated:
+            return (a @ b.conj().mT).reshape(*a.shape[:-2], -1, 1)
+        elif isinstance(self.circuit.bases[layer.variable], Products):
+            left, right = np.indices((a.shape[-1], b.shape[-1])).reshape(2, -1)
+            a, b = a[..., left], b[..., right]
+        rows = a[..., :, None, :] * b.conj()[..., None, :, :]
+        return rows.reshape(*rows.shape[:-3], -1, rows.shape[-1])
+
+    @cached_property
+    def columns(self) -> dict[int, np.ndarray]:
+        """For each sum, (2, columns): which column of Wₐ meets which of W_b, or −1 for none."""
+        found, units = {}, []
+        for index, layer in enumerate(self.circuit.layers):
+            below = [units[i] for i in layer.inputs]
+            if isinstance(layer, Sum):
+                starts = itertools.product(*(self._starts(i) for i in self.pairs[index]))
+                parts = zip(starts, below, strict=True)
+                found[index] = np.hstack([np.where(u < 0, -1, u + np.vstack(s)) for s, u in parts])
+            units.append(self._units(index, below))
+        return found
+
+    def _take(self, weight: Array, layer: int, columns: np.ndarray) -> Array:
+        if isinstance(self.source.layers[layer], Sum):
+            return weight[..., columns] * (columns >= 0)
+        return np.arange(self.source.widths[layer])[:, None] == columns
+
+    def _starts(self, layer: int) -> list[int]:
+        widths = [self.source.widths[i] for i in _terms(self.source, layer)]
+        return [0, *itertools.accumulate(widths[:-1])]
+
+    def _units(self, index: int, below: list[np.ndarray]) -> np.ndarray:
+        """(2, width): the units of a and of b that each unit multiplies, or −1 if it is spare."""
+        pair, layer = self.pairs[index], self.circuit.layers[index]
+        if not isinstance(layer, Kronecker):
+            return np.indices([self.source.widths[i] for i in pair]).reshape(2, -1)
+        strides = [_strides(self.source, i) for i in pair]
+        is_hadamard = np.array([[isinstance(self.source.layers[i], Hadamard)] for i in pair])
+        units = np.zeros((2, 1), int)
+        for position, (i, factor) in enumerate(zip(layer.inputs, below, strict=True)):
+            stride = np.array([[strides[side][self.pairs[i][side]]] for side in (0, 1)])
+            old, new = np.repeat(units, factor.shape[1], axis=1), np.tile(factor, units.shape[1])
+            # A Hadamard product has only the units in which all its inputs have the same index.
+            spare = (old < 0) | (new < 0) | (is_hadamard & (old != new) & (position > 0))
+            units = np.where(spare.any(axis=0), -1, np.where(is_hadamard, new, old + stride * new))
+        return units
+
+    def __repr__(self) -> str:
+        return f"Squared({self.circuit!r})"
+
+
+def square(
+    circuit: Circuit, integrate: Iterable[int] = (), *, max_parameters: int = MAX_PARAMETERS
+) -> Squared:
+    """Square a structured circuit and integrate some variables out: all of them to get Z.
+
+    No weight is formed here, so a square above `max_parameters` is refused before it takes memory.
+    """
+    require_structured(circuit, "Only a structured circuit can be squared")
+    integrated = frozenset(integrate)
+    if unknown := integrated.difference(range(circuit.num_variables)):
+        raise ValueError(
+            f"Cannot integrate {next(iter(unknown))!r}: "
+            f"the variables are 0-{circuit.num_variables - 1}."
+        )
+    inputs = _expand(circuit)
+    pairs = tuple(sorted(inputs))  # each pair reads pairs of no later layers, so inputs come first
+    position = {pair: index for index, pair in enumerate(pairs)}
+    layers: list[Layer] = []
+    for pair in pairs:
+        layers.append(_layer(circuit, pair, tuple(position[i] for i in inputs[pair]), layers))
+    bases = [
+        Categorical(1) if variable in integrated else _squared_basis(basis)
+        for variable, basis in enumerate(circuit.bases)
+    ]
+    squared = Circuit(layers, bases)
+    if squared.num_parameters > max_parameters:
+        raise ValueError(
+            f"The squared circuit would have {squared.num_parameters:,} parameters "
+            f"({squared.num_parameters / 2**27:,.1f} GiB in complex64), and max_parameters is "
+            f"{max_parameters:,}. A model's log_norm and log_marginal need no square."
+        )
+    return Squared(circuit, squared, pairs, integrated)
+
+
+def require_structured(circuit: Circuit, reason: str) -> None:
+    report = check(circuit)
+    if failures := report.failed("smoothness", "structured decomposability"):
+        raise CircuitError(f"{reason}, and this one fails {failures[0].condition}.", report)
+
+
+def _squared_basis(basis: Basis) -> Basis:
+    # A product of two one-hot functions is zero or one of them.
+    return basis if type(basis) is Categorical else Products(basis)
+
+
+def _expand(circuit: Circuit) -> dict[Pair, list[Pair]]:
+    """The pairs of layers that the root's square needs, each with those that it reads."""
+    root = _skip(circuit, circuit.root)
+    inputs: dict[Pair, list[Pair]] = {}
+    pending, edges = [(root, root)], 0
+    while pending:
+        if (pair := pending.pop()) in inputs:
+            continue
+        if any(isinstance(circuit.layers[i], Sum) for i in pair):
+            a, b = (_terms(circuit, i) for i in pair)
+            count, below = len(a) * len(b), itertools.product(a, b)
+        else:
+            a, b = (_factors(circuit, i) for i in pair)
+            partner = {circuit.scopes.spans[i]: i for i in b}
+            count, below = len(a), ((i, partner[circuit.scopes.spans[i]]) for i in a)
+        if (edges := edges + count) > MAX_LAYERS:
+            raise ValueError(
+                f"The squared circuit would have more than {MAX_LAYERS:,} connections, the limit: "
+                "a sum with n inputs has n² in the square."
+            )
+        inputs[pair] = list(below)
+        pending += inputs[pair]
+    return inputs
+
+
+def _layer(circuit: Circuit, pair: Pair, inputs: tuple[int, ...], done: list[Layer]) -> Layer:
+    a, b = (circuit.layers[i] for i in pair)
+    width = math.prod(circuit.widths[i] for i in pair)
+    if isinstance(a, Sum) or isinstance(b, Sum):
+        return Sum(inputs, width)
+    if isinstance(a, Input):
+        return Input(a.variable, width)
+    # A squared Kronecker product orders its units differently, so they cannot be paired off.
+    aligned = not any(isinstance(done[i], Kronecker) for i in inputs)
+    if aligned and isinstance(a, Hadamard) and isinstance(b, Hadamard):
+        return Hadamard(inputs)
+    return Kronecker(inputs)
+
+
+def _skip(circuit: Circuit, index: int) -> int:
+    """Look through products with one input."""
+    while len((layer := circuit.layers[index]).inputs) == 1 and not isinstance(layer, Sum):
+        index = layer.inputs[0]
+    return index
+
+
+def _factors(circuit: Circuit, index: int) -> list[int]:
+    return [_skip(circuit, i) for i in circuit.layers[index].inputs]
+
+
+def _terms(circuit: Circuit, index: int) -> list[int]:
+    """A sum's inputs. Any other layer counts as a sum of itself, with the identity for a weight."""
+    return _factors(circuit, index) if isinstance(circuit.layers[index], Sum) else [index]
+
+
+def _strides(circuit: Circuit, index: int) -> dict[int, int]:
+    """How far a Kronecker product's unit moves with the unit of each input."""
+    strides, stride = {}, 1
+    for i in reversed(_factors(circuit, index)):
+        strides[i] = stride
+        if isinstance(circuit.layers[index], Kronecker):
+            stride *= circuit.widths[i]
+    return strides
