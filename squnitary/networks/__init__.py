@@ -1,0 +1,33 @@
+"""Models as tensor networks: import, export, canonical form, compression and entanglement.
+
+The algebra runs on the host, in NumPy and double precision, so it cannot be jitted.
+"""
+
+from squnitary.networks.canonical import canonicalize, from_circuit
+from squnitary.networks.compression import compress
+from squnitary.networks.growth import grow
+from squnitary.networks.materialised import materialised_log_norm
+from squnitary.networks.mps import from_mps, to_mps
+from squnitary.networks.overlaps import log_overlap, overlap
+from squnitary.networks.quimb import from_quimb, to_quimb
+from squnitary.networks.spectra import Cut, cuts, entanglement
+from squnitary.networks.ttn import from_ttn, to_ttn
+
+__all__ = [
+    "Cut",
+    "canonicalize",
+    "compress",
+    "cuts",
+    "entanglement",
+    "from_circuit",
+    "from_mps",
+    "from_quimb",
+    "from_ttn",
+    "grow",
+    "log_overlap",
+    "materialised_log_norm",
+    "overlap",
+    "to_mps",
+    "to_quimb",
+    "to_ttn",
+]

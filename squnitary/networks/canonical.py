@@ -1,0 +1,145 @@
+"""The canonical form of a structured circuit.
+
+From the inputs up, the layers that leave a scope are factored as L Q with Q Q† = I. Q becomes the
+scope's tensor, and L, the layers in terms of Q's rows, goes on to the scope above.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from squnitary.circuit.ir import Circuit, Hadamard, Input, Sum
+from squnitary.circuit.square import require_structured
+from squnitary.models import Model
+from squnitary.networks.scaled import Factored, Scaled, hadamard, kronecker, mix, outer_sum, scaled
+from squnitary.networks.scopes import Key, Scope, count_entries, scopes
+from squnitary.networks.tree import Node, Tree, lq, require_room, to_model
+
+_REASON = "Only a structured circuit is a tree tensor network"
+
+
+def canonicalize(model: Model) -> Model:
+    """A unitary model with the amplitude ψ / √Z of any structured model, and so with the same p.
+
+    Every product becomes a Kronecker product, and each width shrinks to what U1 and U3 allow.
+    """
+    return to_model(tree_of(model), model.dtype)
+
+
+def from_circuit(circuit: Circuit, weights: Mapping[int, Any], *, dtype: Any = None) -> Model:
+    """The canonical form of a structured circuit, given a weight for each input and sum layer.
+
+    This also takes free weights on sums with several inputs, which a `Model` cannot hold.
+    """
+    require_structured(circuit, _REASON)
+    matrices = {index: np.asarray(weight) for index, weight in weights.items()}
+    for index, shape in circuit.weight_shapes.items():
+        if index not in matrices or matrices[index].shape != shape:
+            raise ValueError(f"Layer {index} needs a weight of shape {shape}.")
+    return to_model(canonical_tree(circuit, matrices), dtype)
+
+
+def tree_of(model: Model) -> Tree:
+    """The canonical tree of a structured model."""
+    if not isinstance(model, Model):
+        hint = " Pass one of its components." if hasattr(model, "components") else ""
+        raise TypeError(f"Expected a Model, not a {type(model).__name__}.{hint}")
+    require_structured(model.circuit, _REASON)
+    return canonical_tree(model.circuit, model.layer_weights())
+
+
+def canonical_tree(circuit: Circuit, weights: Mapping[int, np.ndarray]) -> Tree:
+    """The canonical tree of a smooth, structured circuit, in float64 or complex128."""
+    found, keys = scopes(circuit)
+    require_room(
+        count_entries(circuit, found),
+        "The canonical form, which has Kronecker products only,",
+        "Use a narrower circuit.",
+    )
+    sweep = _Sweep(circuit, weights, keys)
+    for scope in found:
+        sweep.add(scope)
+    norm = sweep.outputs[circuit.root]  # √Z, which `lq` has made real and positive
+    if not norm.matrix.any():
+        raise ValueError("The amplitude is zero everywhere, so it defines no distribution.")
+    return Tree(sweep.nodes, circuit.bases)
+
+
+class _Sweep:
+    def __init__(self, circuit: Circuit, weights: Mapping[int, np.ndarray], keys: list[Key]):
+        self.circuit, self.weights, self.keys = circuit, weights, keys
+        self.dtype = np.result_type(np.float64, *{weight.dtype for weight in weights.values()})
+        self.nodes: list[Node] = []
+        self.node_of: dict[Key, int] = {}
+        self.outputs: dict[int, Scaled] = {}  # layers in terms of the rows of their scope's tensor
+
+    def add(self, scope: Scope) -> None:
+        children, values = self._products(scope)
+        for index in scope.layers:
+            layer = self.circuit.layers[index]
+            if isinstance(layer, Input):
+                values[index] = Factored.whole(scaled(self._weight(index)))
+            elif isinstance(layer, Sum):
+                inputs = [values[i] for i in layer.inputs]
+                values[index] = Factored.whole(mix(self._weight(index), inputs))
+            elif len(layer.inputs) == 1:
+                values[index] = values[layer.inputs[0]]
+        rows = self._append([values[i].formed() for i in scope.outputs], children, scope.key[0])
+        self.outputs.update(zip(scope.outputs, rows, strict=True))
+        self.node_of[scope.key] = len(self.nodes) - 1
+
+    def _products(self, scope: Scope) -> tuple[list[int], dict[int, Factored]]:
+        """The children of the scope's node, and its products in terms of their rows."""
+        children = [self.node_of[key] for key in scope.children]
+        place = {key: i for i, key in enumerate(scope.children)}
+        sources = [
+            sorted(self.circuit.layers[index].inputs, key=lambda i: place[self.keys[i]])
+            for index in scope.products
+        ]
+        factors = [[self.outputs[i] for i in inputs] for inputs in sources]
+        joins = [
+            hadamard if isinstance(self.circuit.layers[index], Hadamard) else kronecker
+            for index in scope.products
+        ]
+        if scope.pairwise:
+            node, heads = children[0], [each[0] for each in factors]
+            for i in range(1, len(children) - 1):
+                parts = zip(joins, heads, factors, strict=True)
+                joined = [join(head, each[i]) for join, head, each in parts]
+                heads = self._append(joined, [node, children[i]], scope.key[0])
+                node = len(self.nodes) - 1
+            children = [node, children[-1]]
+            factors = [[head, each[-1]] for head, each in zip(heads, factors, strict=True)]
+        values = {}
+        for index, inputs, join, each in zip(scope.products, sources, joins, factors, strict=True):
+            if join is hadamard:
+                values[index] = Factored.whole(hadamard(*each))
+            else:
+                values[index] = Factored(each, self._units(index, inputs))
+        return children, values
+
+    def _units(self, product: int, reordered: Sequence[int]) -> np.ndarray:
+        """A Kronecker layer's units in the order that it would have with its inputs reordered."""
+        steps, stride = {}, 1
+        for i in reversed(self.circuit.layers[product].inputs):
+            steps[i] = stride * np.arange(self.circuit.widths[i])
+            stride *= self.circuit.widths[i]
+        return outer_sum([steps[i] for i in reordered])
+
+    def _append(self, layers: list[Scaled], children: list[int], first: int) -> list[Scaled]:
+        """Add a node whose rows span the layers, and return the layers in terms of those rows."""
+        left, rows = lq(np.concatenate([layer.matrix for layer in layers]))
+        widths = [len(self.nodes[child].tensor) for child in children] or [-1]
+        self.nodes.append(Node(rows.reshape(len(rows), *widths), tuple(children), first))
+        result, start = [], 0
+        for matrix, exponents in layers:
+            result.append(Scaled(left[start : start + len(matrix)], exponents))
+            start += len(matrix)
+        return result
+
+    def _weight(self, index: int) -> np.ndarray:
+        weight = np.asarray(self.weights[index], self.dtype)
+        if not np.isfinite(weight).all():
+            raise ValueError(f"The weight of layer {index} holds NaN or infinity.")
+        return weight

@@ -1,0 +1,73 @@
+"""Truncating a model by its reduced density matrices."""
+
+import numpy as np
+
+from squnitary.models import Model
+from squnitary.networks.canonical import tree_of
+from squnitary.networks.tree import Tree, lq, to_model, transform, unfold
+from squnitary.regions.graph import require_size
+
+
+def compress(
+    model: Model,
+    width: int | None = None,
+    *,
+    input_width: int | None = None,
+    cutoff: float = 0.0,
+) -> tuple[Model, float]:
+    """A narrower unitary model, and the discarded weight ε: 1 − |⟨old|new⟩|² ≤ ε.
+
+    Each cut keeps the `width` leading eigenvectors of its reduced density matrix, and fewer if the
+    eigenvalues left out add up to less than `cutoff`. `input_width` is the cap at the cuts around
+    single variables, and defaults to `width`. ε is the sum of all eigenvalues left out.
+    """
+    if width is None and input_width is None and not cutoff:
+        raise ValueError("compress needs a width, an input_width or a cutoff.")
+    for name, value in (("width", width), ("input_width", input_width)):
+        if value is not None:
+            require_size(name, value)
+    if not 0 <= cutoff < 1:
+        raise ValueError(f"cutoff must be at least 0 and below 1, not {cutoff!r}.")
+    tree, discarded = truncate(tree_of(model), width, input_width or width, cutoff)
+    return to_model(tree, model.dtype), discarded
+
+
+def truncate(
+    tree: Tree, width: int | None, input_width: int | None, cutoff: float
+) -> tuple[Tree, float]:
+    """Walk round a canonical tree with its centre of orthogonality, and cut on the way up.
+
+    Each cut is made after all those below it, so together they are one orthogonal projection. The
+    fidelity is then exactly Π (1 − εᵢ), which is positive and at least 1 − Σ εᵢ.
+    """
+    tensors = [node.tensor for node in tree.nodes]
+    discarded = 0.0
+    path = [(tree.root, 0)]  # each node from the root to the centre, and its children done
+    while True:
+        node, done = path.pop()
+        children = tree.nodes[node].children
+        if done < len(children):
+            child, axis = children[done], done + 1
+            left, rows = lq(unfold(tensors[node], axis))
+            others = tensors[node].swapaxes(0, axis).shape[1:]
+            tensors[node] = rows.reshape(-1, *others).swapaxes(0, axis)
+            tensors[child] = transform(left.T, tensors[child])
+            path += [(node, done + 1), (child, 0)]
+        elif path:
+            parent, axis = path[-1]
+            u, singular, rows = np.linalg.svd(unfold(tensors[node], 0), full_matrices=False)
+            kept, lost = _choose(singular**2, width if children else input_width, cutoff)
+            discarded += lost
+            tensors[node] = rows[:kept].reshape(kept, *tensors[node].shape[1:])
+            left = u[:, :kept] * (singular[:kept] / np.linalg.norm(singular[:kept]))
+            tensors[parent] = transform(left.T, tensors[parent], axis)
+        else:
+            nodes = [old._replace(tensor=new) for old, new in zip(tree.nodes, tensors, strict=True)]
+            return Tree(nodes, tree.bases), discarded
+
+
+def _choose(spectrum: np.ndarray, width: int | None, cutoff: float) -> tuple[int, float]:
+    """How many of the decreasing eigenvalues to keep, and the share of the rest."""
+    tails = np.cumsum(spectrum[::-1])[::-1] / spectrum.sum()
+    kept = max(1, int(np.count_nonzero(tails[:width] >= cutoff)))
+    return kept, float(tails[kept]) if kept < len(tails) else 0.0

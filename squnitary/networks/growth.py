@@ -1,0 +1,144 @@
+"""Widening a model without changing its amplitude."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
+from squnitary.models import Mixture, Model
+from squnitary.networks.scaled import outer_sum
+from squnitary.networks.tree import lq, require_room
+from squnitary.regions.graph import require_size
+
+M = TypeVar("M", Model, Mixture)
+
+
+def grow(model: M, width: int, *, input_width: int | None = None, key: Any = None) -> M:
+    """A model with the same layers and amplitude, widened as far towards `width` as it can be.
+
+    New units are random functions that the old ones read with weight zero. Those weights have a
+    gradient at once, and the new units from the second step on. `input_width` defaults to `width`.
+    No layer is narrowed, and a unitary model stays within U1 and U3. Start a new optimiser state.
+    """
+    width = require_size("width", width)
+    input_width = width if input_width is None else require_size("input_width", input_width)
+    key = jax.random.key(0) if key is None else key
+    if isinstance(model, Mixture):
+        grown = tuple(
+            grow(component, width, input_width=input_width, key=jax.random.fold_in(key, i))
+            for i, component in enumerate(model.components)
+        )
+        return eqx.tree_at(lambda mixture: mixture.components, model, grown)
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a Model or a Mixture, not a {type(model).__name__}.")
+    circuit = widen(model.circuit, width, input_width, model.unitary)
+    require_room(circuit.num_parameters, "The grown model", "Choose a smaller width.")
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+    weights = _embed(model.circuit, circuit, model.layer_weights())
+    groups = [(i,) for i, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
+    for group in (*groups, *circuit.input_layers):
+        _add_rows(weights, {i: circuit.widths[i] for i in group}, model.unitary, random)
+    return Model.from_layer_weights(circuit, weights, unitary=model.unitary, dtype=model.dtype)
+
+
+def widen(circuit: Circuit, width: int, input_width: int, unitary: bool) -> Circuit:
+    """The circuit with the largest widths, up to those asked for, that fit together."""
+    old = circuit.widths
+    widths = [max(width, each) for each in old]
+    for basis, group in zip(circuit.bases, circuit.input_layers, strict=True):
+        spare = (basis.size - sum(old[i] for i in group)) // len(group)
+        for i in group:
+            widths[i] = max(old[i], min(input_width, old[i] + spare) if unitary else input_width)
+    for i in _fixed(circuit):
+        widths[i] = old[i]
+    while _narrow(circuit, widths, unitary):
+        pass
+    layers = [
+        replace(layer, width=each) if isinstance(layer, Input | Sum) else layer
+        for layer, each in zip(circuit.layers, widths, strict=True)
+    ]
+    return Circuit(layers, circuit.bases)
+
+
+def _fixed(circuit: Circuit) -> Iterable[int]:
+    """Layers that keep their width: the factors of the root, and those of a Kronecker product whose
+    units a Hadamard product pairs off, since new units would come between them.
+    """
+    layers = circuit.layers
+    fixed = {circuit.root}
+    for index in reversed(range(len(layers))):
+        layer = layers[index]
+        pairs_off = isinstance(layer, Hadamard) and any(
+            isinstance(layers[i], Kronecker) for i in layer.inputs
+        )
+        if pairs_off or (index in fixed and not isinstance(layer, Sum)):
+            fixed.update(layer.inputs)
+    return fixed
+
+
+def _narrow(circuit: Circuit, widths: list[int], unitary: bool) -> bool:
+    """Cap each layer by its inputs, then a Hadamard product's inputs by it. True if those moved."""
+    for index, layer in enumerate(circuit.layers):
+        below = [widths[i] for i in layer.inputs]
+        if isinstance(layer, Kronecker):
+            widths[index] = int(np.prod(below, dtype=object))
+        elif isinstance(layer, Hadamard):
+            widths[index] = min(below)
+        elif isinstance(layer, Sum) and unitary:
+            widths[index] = min(widths[index], sum(below))
+    before = widths.copy()
+    for index, layer in reversed(list(enumerate(circuit.layers))):
+        for i in layer.inputs if isinstance(layer, Hadamard) else ():
+            widths[i] = min(widths[i], widths[index])
+    return widths != before
+
+
+def _embed(old: Circuit, new: Circuit, weights: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+    """The old rows of each weight, with zero columns for the new units below."""
+    places: list[np.ndarray] = []  # where each layer's old units now are
+    embedded = {}
+    for index, layer in enumerate(old.layers):
+        if isinstance(layer, Kronecker):
+            steps, stride = [], 1
+            for i in reversed(layer.inputs):
+                steps.append(stride * places[i])
+                stride *= new.widths[i]
+            places.append(outer_sum(steps[::-1]))
+            continue
+        places.append(np.arange(old.widths[index]))
+        if isinstance(layer, Input):
+            embedded[index] = weights[index]
+        elif isinstance(layer, Sum):
+            starts = np.cumsum([0, *(new.widths[i] for i in layer.inputs)])
+            columns = [start + places[i] for start, i in zip(starts, layer.inputs, strict=False)]
+            embedded[index] = np.zeros((layer.width, starts[-1]), weights[index].dtype)
+            embedded[index][:, np.concatenate(columns)] = weights[index]
+    return embedded
+
+
+def _add_rows(
+    weights: dict[int, np.ndarray],
+    widths: dict[int, int],
+    unitary: bool,
+    random: np.random.Generator,
+) -> None:
+    """Fill a sum's weight, or those of one variable's input layers, up to their new widths."""
+    old = np.concatenate([weights[i] for i in widths])
+    shape = (sum(widths.values()) - len(old), old.shape[1])
+    if not shape[0]:
+        return
+    rows = random.normal(size=shape)
+    if old.dtype.kind == "c":
+        rows = rows + 1j * random.normal(size=shape)
+    if unitary:
+        rows = lq(np.concatenate([old, rows]))[1][len(old) :]
+    else:
+        length = np.linalg.norm(old.astype(rows.dtype), axis=1).mean() or 1.0
+        rows *= length / np.linalg.norm(rows, axis=1, keepdims=True)
+    for i, width in widths.items():
+        added, rows = np.split(rows, [width - len(weights[i])])
+        weights[i] = np.concatenate([weights[i], added.astype(old.dtype)])

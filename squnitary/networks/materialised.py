@@ -1,0 +1,98 @@
+"""log Z the usual way, from the squared circuit with its weights W ⊗ conj(W) written out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from squnitary.circuit.ir import Circuit
+from squnitary.circuit.square import Squared, square
+from squnitary.lower.folds import fold
+from squnitary.models import Model
+
+
+class _Operand(NamedTuple):
+    """A band of rows in some members of one of the model's stacks."""
+
+    stack: int
+    start: int
+    stop: int
+
+
+class _Batch(NamedTuple):
+    """Layers of the square whose weights come from one batched product."""
+
+    layer: int  # any one of them
+    operands: tuple[_Operand | None, ...]
+    members: np.ndarray  # (3, layers): the place of each in the squared stack, and of its operands
+
+
+def materialised_log_norm(model: Model) -> Array:
+    """log Z of a structured model, by squaring it. It can be jitted and differentiated.
+
+    This is the baseline that unitarity does away with. `model.log_norm()` gives the same number
+    from Gram matrices, for far less: a Kronecker sum of width K has K⁶ weights in the square.
+    """
+    squared, recipe = _recipe(model.circuit)
+    with jax.default_matmul_precision("highest"):
+        stacks = tuple(
+            jnp.concatenate([_form(squared, band, model.weights) for band in bands], axis=1)
+            for bands in recipe
+        )
+    integral = Model(stacks, squared.circuit, unitary=False)
+    return integral.log_amplitude(np.zeros((1, model.num_variables)))[0].real
+
+
+def _form(squared: Squared, batches: list[_Batch], stacks: Sequence[Array]) -> Array:
+    pieces = []
+    for layer, operands, (_, *members) in batches:
+        a, b = (
+            None if operand is None else stacks[operand.stack][rows, operand.start : operand.stop]
+            for operand, rows in zip(operands, members, strict=True)
+        )
+        pieces.append(squared.weight(layer, a, b))
+    if len(pieces) == 1:
+        return pieces[0]
+    return jnp.concatenate(pieces)[np.argsort(np.concatenate([b.members[0] for b in batches]))]
+
+
+@lru_cache(maxsize=8)
+def _recipe(circuit: Circuit) -> tuple[Squared, list[list[list[_Batch]]]]:
+    """The integrated square, and the batches that make each band of each of its stacks."""
+    squared = square(circuit, range(circuit.num_variables))
+    places, folded = _places(circuit), fold(squared.circuit)
+
+    def batches(nodes: Sequence[int]) -> list[_Batch]:
+        groups = defaultdict(list)
+        for member, node in enumerate(nodes):
+            layer = folded.nodes[node].layer
+            assert layer is not None
+            operands, rows = zip(
+                *(places.get(i, (None, 0)) for i in squared.pairs[layer]), strict=True
+            )
+            columns = squared.columns[layer].tobytes() if layer in squared.columns else None
+            groups[operands, columns].append((layer, member, *rows))
+        return [
+            _Batch(found[0][0], operands, np.array(found).T[1:])
+            for (operands, _), found in groups.items()
+        ]
+
+    bands = (zip(*stack.members, strict=True) for stack in folded.stacks)
+    return squared, [[batches(band) for band in each] for each in bands]
+
+
+def _places(circuit: Circuit) -> dict[int | None, tuple[_Operand, int]]:
+    """Where each layer's weight lies in a model's stacks."""
+    folded, places = fold(circuit), {}
+    for number, (members, shapes) in enumerate(folded.stacks):
+        start = 0
+        for shape, band in zip(shapes, zip(*members, strict=True), strict=True):
+            operand = _Operand(number, start, start + shape.width)
+            places |= {folded.nodes[node].layer: (operand, i) for i, node in enumerate(band)}
+            start = operand.stop
+    return places

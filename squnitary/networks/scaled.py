@@ -1,0 +1,82 @@
+"""Matrices with a power of two for each row, so that no product of many of them overflows.
+
+One scale for a whole layer is not enough: in a badly gauged network one unit can be 10⁻⁴⁰⁰ of its
+neighbour at one bond and matter just as much in the end.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+_ZERO = -(2**40)  # the exponent of a row of zeros
+
+
+class Scaled(NamedTuple):
+    """diag(2^exponents) · matrix."""
+
+    matrix: np.ndarray
+    exponents: np.ndarray
+
+
+class Factored(NamedTuple):
+    """A Kronecker product that is not formed. Its row i is unit `units[i]` of a layer."""
+
+    factors: Sequence[Scaled]
+    units: np.ndarray
+
+    @classmethod
+    def whole(cls, rows: Scaled) -> "Factored":
+        return cls([rows], np.arange(len(rows.matrix)))
+
+    def formed(self) -> Scaled:
+        if len(self.factors) == 1:
+            return self.factors[0]
+        matrix, exponents = reduce(kronecker, self.factors)
+        order = np.argsort(self.units)
+        return Scaled(matrix[order], exponents[order])
+
+
+def scaled(matrix: np.ndarray, columns: np.ndarray | int = 0, rows: np.ndarray | int = 0) -> Scaled:
+    """diag(2^rows) · matrix · diag(2^columns), with the largest entry of each row near 1."""
+    sizes = np.where(matrix == 0, _ZERO, np.frexp(np.abs(matrix))[1].astype(np.int64) + columns)
+    top = sizes.max(axis=1)
+    shift = np.minimum(np.maximum(columns - top[:, None], -4096), 4096).astype(np.int32)
+    result = np.empty(matrix.shape, matrix.dtype)
+    result.real = np.ldexp(np.real(matrix), shift)
+    if matrix.dtype.kind == "c":
+        result.imag = np.ldexp(np.imag(matrix), shift)
+    return Scaled(result, np.maximum(top + rows, _ZERO))
+
+
+def hadamard(a: Scaled, b: Scaled) -> Scaled:
+    """Row k is a[k] ⊗ b[k]: the coefficients of the product of two units."""
+    matrix = (a.matrix[:, :, None] * b.matrix[:, None, :]).reshape(len(a.matrix), -1)
+    return scaled(matrix, rows=a.exponents + b.exponents)
+
+
+def kronecker(a: Scaled, b: Scaled) -> Scaled:
+    return scaled(np.kron(a.matrix, b.matrix), rows=outer_sum([a.exponents, b.exponents]))
+
+
+def mix(weight: np.ndarray, inputs: Sequence[Factored]) -> Scaled:
+    """Σᵢ Wᵢ inputs[i] for the weight W = [W₁ … Wₙ]."""
+    starts = np.cumsum([0, *(len(value.units) for value in inputs)])
+    order = np.concatenate([starts[i] + value.units for i, value in enumerate(inputs)])
+    columns = [outer_sum([factor.exponents for factor in value.factors]) for value in inputs]
+    weight, rows = scaled(weight[:, order], np.concatenate(columns))
+    terms = (_times(weight[:, starts[i] : starts[i + 1]], value) for i, value in enumerate(inputs))
+    return scaled(reduce(np.add, terms), rows=rows)
+
+
+def _times(block: np.ndarray, value: Factored) -> np.ndarray:
+    # Each pass contracts the leading axis of the columns and puts the result last.
+    for matrix, _ in value.factors:
+        block = block.reshape(len(block), len(matrix), -1).swapaxes(1, 2) @ matrix
+    return block.reshape(len(block), -1)
+
+
+def outer_sum(vectors: Sequence[np.ndarray]) -> np.ndarray:
+    """Every sum of one entry from each vector, in Kronecker order."""
+    return reduce(lambda a, b: (a[:, None] + b).ravel(), vectors)

@@ -1,0 +1,80 @@
+"""The entanglement between a region of a model's tree and the other variables."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from squnitary.models import Model
+from squnitary.networks.canonical import tree_of
+from squnitary.networks.tree import Tree, transform, unfold
+from squnitary.regions.scopes import describe
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cut:
+    """A split of the variables in two. `spectrum` holds the squared Schmidt values, decreasing."""
+
+    spectrum: np.ndarray
+    _side: np.ndarray  # a view of one array for all cuts, so that a long chain takes linear memory
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        """The side of the cut that is a region of the tree."""
+        return tuple(np.sort(self._side).tolist())
+
+    @property
+    def entropy(self) -> float:
+        """The von Neumann entropy in nats."""
+        positive = self.spectrum[self.spectrum > 0]
+        return max(0.0, float(-positive @ np.log(positive)))
+
+    def __repr__(self) -> str:
+        return f"Cut({describe(self.variables)}; entropy {self.entropy:.6g})"
+
+
+def cuts(model: Model) -> list[Cut]:
+    """The cut around each region of a structured model but the root, children before parents."""
+    return tree_cuts(tree_of(model))
+
+
+def entanglement(model: Model, variables: Iterable[int]) -> Cut:
+    """The cut with `variables` on one side. Use `cuts` for many: it takes no longer than one."""
+    found = cuts(model)
+    side = set(variables)
+    if unknown := side - set(range(model.num_variables)):
+        raise ValueError(
+            f"The model has variables 0-{model.num_variables - 1}, and no {unknown.pop()!r}."
+        )
+    if not 0 < len(side) < model.num_variables:
+        raise ValueError("A cut needs at least one variable on each side.")
+    for wanted in (side, set(range(model.num_variables)) - side):
+        for cut in found:
+            if len(cut._side) == len(wanted) and set(cut.variables) == wanted:
+                return cut
+    raise ValueError(
+        f"No edge of the model's tree separates {describe(sorted(side))} from the rest. "
+        "sq.networks.cuts(model) lists the cuts that it has."
+    )
+
+
+def tree_cuts(tree: Tree) -> list[Cut]:
+    """One pass down a canonical tree, with a factor C of each reduced density matrix C C†."""
+    sizes = tree.sizes()
+    order = np.empty(sizes[-1], int)  # the variables, laid out so that each region is a slice
+    above = {tree.root: (np.ones((1, 1)), 0)}
+    found = {}
+    for index in range(tree.root, -1, -1):
+        node = tree.nodes[index]
+        factor, start = above.pop(index)
+        if not node.children:
+            order[start] = node.first
+            continue
+        centre = transform(factor.T, node.tensor)
+        for axis, child in enumerate(node.children, 1):
+            u, singular, _ = np.linalg.svd(unfold(centre, axis), full_matrices=False)
+            singular /= np.linalg.norm(singular)
+            above[child] = (u * singular, start)
+            found[child] = Cut(singular**2, order[start : start + sizes[child]])
+            start += sizes[child]
+    return [found[index] for index in range(tree.root)]

@@ -1,0 +1,113 @@
+"""The form in which all tensor-network algebra is done: a tree of NumPy tensors."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from squnitary.bases import Basis
+from squnitary.circuit.ir import Circuit, Input, Kronecker, Layer, Sum
+from squnitary.models import Model
+
+MAX_ENTRIES = 2**29  # in all tensors of one result: 8 GiB of complex128
+
+
+class Node(NamedTuple):
+    """A tensor shaped (width, *widths of the children), or (width, basis size) at a leaf."""
+
+    tensor: np.ndarray
+    children: tuple[int, ...]
+    first: int  # the smallest variable below; at a leaf, its variable
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes with children first and the root, of width 1, last.
+
+    A tree is canonical when every tensor has orthonormal rows. Its state then has norm 1.
+    """
+
+    nodes: list[Node]
+    bases: tuple[Basis, ...]
+
+    @property
+    def root(self) -> int:
+        return len(self.nodes) - 1
+
+    def sizes(self) -> list[int]:
+        """The number of variables below each node."""
+        sizes: list[int] = []
+        for node in self.nodes:
+            sizes.append(sum(sizes[child] for child in node.children) or 1)
+        return sizes
+
+
+def to_circuit(tree: Tree) -> tuple[Circuit, dict[int, np.ndarray]]:
+    """An input layer for each leaf, and a sum over a Kronecker product for each other node."""
+    layers: list[Layer] = []
+    weights, outputs = {}, []
+    for tensor, children, first in tree.nodes:
+        if not children:
+            layers.append(Input(first, len(tensor)))
+        elif len(children) == 1:
+            layers.append(Sum((outputs[children[0]],), len(tensor)))
+        else:
+            layers.append(Kronecker(tuple(outputs[child] for child in children)))
+            layers.append(Sum((len(layers) - 1,), len(tensor)))
+        outputs.append(len(layers) - 1)
+        weights[outputs[-1]] = tensor.reshape(len(tensor), -1)
+    return Circuit(layers, tree.bases), weights
+
+
+def to_model(tree: Tree, dtype: Any = None) -> Model:
+    """The unitary model of a canonical tree."""
+    return Model.from_layer_weights(*to_circuit(tree), unitary=True, dtype=dtype)
+
+
+def binary(tree: Tree) -> Tree:
+    """The same state with two children a node, ordered by their smallest variables.
+
+    Children a, b, c become ((a, b), c). A canonical tree stays canonical.
+    """
+    nodes: list[Node] = []
+    moved: list[int] = []
+    for node in tree.nodes:
+        order = np.argsort([tree.nodes[child].first for child in node.children])
+        children = [moved[node.children[i]] for i in order]
+        tensor = node.tensor.transpose(0, *(order + 1)) if children else node.tensor
+        upper = []
+        while tensor.ndim > 3:
+            width, *others, last = tensor.shape
+            left, rows = lq(np.moveaxis(tensor, -1, 1).reshape(width * last, -1))
+            upper.append(left.reshape(width, last, -1).swapaxes(1, 2))
+            tensor = rows.reshape(-1, *others)
+        nodes.append(Node(tensor, tuple(children[:2]), node.first))
+        for child in children[2:]:
+            nodes.append(Node(upper.pop(), (len(nodes) - 1, child), node.first))
+        moved.append(len(nodes) - 1)
+    return Tree(nodes, tree.bases)
+
+
+def lq(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """matrix = L Q with Q Q† = I, whatever its rank. Orthonormal rows come back unchanged."""
+    q, r = np.linalg.qr(matrix.T)
+    sign = np.where(np.real(r.diagonal()) < 0, -1, 1)  # LAPACK leaves the diagonal real
+    return r.T * sign, (q * sign).T
+
+
+def unfold(tensor: np.ndarray, axis: int) -> np.ndarray:
+    """The matrix with one row for each value of an axis."""
+    return tensor.swapaxes(0, axis).reshape(tensor.shape[axis], -1)
+
+
+def transform(matrix: np.ndarray, tensor: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Multiply one axis of a tensor by a matrix (new size, old size)."""
+    others = tensor.swapaxes(0, axis).shape[1:]
+    return (matrix @ unfold(tensor, axis)).reshape(-1, *others).swapaxes(0, axis)
+
+
+def require_room(entries: int, what: str, remedy: str) -> None:
+    if entries > MAX_ENTRIES:
+        raise ValueError(
+            f"{what} would hold {entries:,} numbers, and the limit is {MAX_ENTRIES:,}. {remedy}"
+        )
