@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from squnitary import bases as bases
     from squnitary import circuit as circuit
+    from squnitary import draw as draw
     from squnitary import networks as networks
     from squnitary import optim as optim
     from squnitary import regions as regions
     from squnitary import tables as tables
+    from squnitary import training as training
     from squnitary import units as units
     from squnitary.bases import Categorical as Categorical
     from squnitary.bases import Cosine as Cosine
@@ -35,7 +37,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = ("bases", "circuit", "networks", "optim", "regions", "tables", "units")
+_MODULES = (
+    "bases",
+    "circuit",
+    "draw",
+    "networks",
+    "optim",
+    "regions",
+    "tables",
+    "training",
+    "units",
+)
 _NAMES = {
     "bases": ("Categorical", "Cosine", "Fourier", "Hermite", "Legendre"),
     "circuit": ("check",),

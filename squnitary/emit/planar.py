@@ -1,0 +1,74 @@
+"""Complex arithmetic on real arrays, which XLA multiplies about twice as fast on a CPU.
+
+A planar vector is (lanes, parts, width, rows). It has two parts, real and imaginary, or one for a
+real model. Rows come last so that every elementwise loop runs along them.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def split(z: Array) -> Array:
+    """(lanes, …) -> (lanes, parts, …)."""
+    return jnp.stack([z.real, z.imag], 1) if jnp.iscomplexobj(z) else z[:, None]
+
+
+def join(v: Array) -> Array:
+    """(lanes, parts, …) -> (lanes, …)."""
+    return jax.lax.complex(v[:, 0], v[:, 1]) if v.shape[1] == 2 else v[:, 0]
+
+
+def block(w: Array) -> Array:
+    """The real matrix that acts on planar vectors as `w` (lanes, k, n) does on complex ones."""
+    if not jnp.iscomplexobj(w):
+        return w
+    return jnp.block([[w.real, -w.imag], [w.imag, w.real]])
+
+
+def apply(matrix: Array, v: Array) -> Array:
+    """A block matrix times a planar vector, whose width may be spread over several axes."""
+    lanes, parts, *_, rows = v.shape
+    return matmul(matrix, v.reshape(lanes, -1, rows)).reshape(lanes, parts, -1, rows)
+
+
+def times(a: Array, b: Array) -> Array:
+    if a.shape[1] == 1:
+        return a * b
+    ar, ai, br, bi = a[:, 0], a[:, 1], b[:, 0], b[:, 1]
+    return jnp.stack([ar * br - ai * bi, ar * bi + ai * br], 1)
+
+
+def outer(a: Array, b: Array) -> Array:
+    return times(a[:, :, :, None], b[:, :, None])
+
+
+def contract_conjugate(table: Array, v: Array, axis: int) -> Array:
+    """Sum `table` (lanes, parts, i, j, rows) times v̄ over axis 2 or 3.
+
+    Written out term by term: XLA's CPU reductions over a middle axis are ten times slower.
+    """
+    parts = v.shape[1]
+    planes = [
+        (jax.lax.index_in_dim(table, n, axis, keepdims=False), v[:, :, n, None])
+        for n in range(v.shape[2])
+    ]
+    real = sum(t[:, p] * u[:, p] for t, u in planes for p in range(parts))
+    if parts == 1:
+        return jnp.stack([real], 1)
+    return jnp.stack([real, sum(t[:, 1] * u[:, 0] - t[:, 0] * u[:, 1] for t, u in planes)], 1)
+
+
+def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
+    """2 ** exponent exactly, zero where it underflows, and capped short of overflow."""
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 3)
+    return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)

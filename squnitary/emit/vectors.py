@@ -1,0 +1,86 @@
+"""The arithmetic of amplitudes: a node's value is its vector ℓ(x), in planar form."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from squnitary.bases import Basis, Categorical
+from squnitary.emit import planar
+from squnitary.emit.evidence import Evidence, features, is_state
+from squnitary.lower.nodes import Product
+
+_NO_EXPONENT = -(2**30)
+
+
+def blank(slots: int, width: int, rows: int, dtype: jnp.dtype) -> Array:
+    parts = 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
+    return jnp.zeros((slots, parts, width, rows), jnp.finfo(dtype).dtype)
+
+
+def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Array]:
+    """E φ(x) and a power of two. It is zero where the variable is missing."""
+    values = evidence.values
+    if isinstance(basis, Categorical):
+        known = is_state(basis, values)
+        states = jnp.where(known, values, 0).astype(jnp.int32)[:, None]
+        columns = jnp.take_along_axis(weight, states, axis=2, mode="promise_in_bounds")
+        return planar.split(columns * known[:, None]), jnp.zeros(values.shape, jnp.int32)
+    functions, exponent = features(basis, values)
+    if jnp.iscomplexobj(functions):
+        return planar.split(planar.einsum("lkm,lbm->lkb", weight, functions)), exponent
+    return planar.einsum("lpkm,lbm->lpkb", planar.split(weight), functions), exponent
+
+
+def term(
+    product: Product, weight: Array, a: Array, b: Array, purity: tuple[bool, bool] = (True, True)
+) -> Array:
+    if product == "hadamard":
+        return planar.apply(planar.block(weight), planar.times(a, b))
+    return _kronecker(planar.block(weight), a, b)
+
+
+def total(terms: list[Array]) -> Array:
+    return sum(terms[1:], terms[0])
+
+
+def scale(value: Array, factor: Array) -> Array:
+    return value * factor[:, None, None]
+
+
+def magnitude(value: Array) -> Array:
+    """(lanes, rows): within a small factor of each vector's length."""
+    entries = jnp.abs(value).reshape(len(value), -1, value.shape[-1])
+    return entries.max(1)
+
+
+def common_exponent(magnitudes: list[Array], exponents: list[Array]) -> Array:
+    """The exponent of the largest term. A term that is exactly zero has no say."""
+    pairs = zip(magnitudes, exponents, strict=True)
+    largest = jnp.stack(
+        [jnp.where(m > 0, e + jnp.frexp(m)[1], _NO_EXPONENT) for m, e in pairs]
+    ).max(0)
+    return jnp.where(largest == _NO_EXPONENT, exponents[0], largest)
+
+
+@jax.custom_vjp
+def _kronecker(matrix: Array, a: Array, b: Array) -> Array:
+    return planar.apply(matrix, planar.outer(a, b))
+
+
+def _kronecker_forward(matrix: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _kronecker(matrix, a, b), (matrix, a, b)
+
+
+def _kronecker_backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
+    matrix, a, b = saved
+    lanes, parts, width, rows = a.shape
+    product = planar.outer(a, b).reshape(lanes, -1, rows)
+    table = planar.apply(matrix.mT, cotangent).reshape(lanes, parts, width, -1, rows)
+    return (
+        planar.einsum("lkb,lnb->lkn", cotangent.reshape(lanes, -1, rows), product),
+        planar.contract_conjugate(table, b, axis=3),
+        planar.contract_conjugate(table, a, axis=2),
+    )
+
+
+_kronecker.defvjp(_kronecker_forward, _kronecker_backward)

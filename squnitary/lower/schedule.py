@@ -1,0 +1,135 @@
+"""The scheduling pass: a set of nodes becomes a few loops over a table of slots.
+
+Each step of a loop evaluates several independent nodes of one shape, its lanes. A step reads its
+operands by slot, so one loop serves every level of a tree, and every site of a chain.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from squnitary.lower.costs import Algebra, Purity, flops, scratch, value_size
+from squnitary.lower.folds import FEW_STAGES, Folded, runs
+from squnitary.lower.nodes import ONE, Shape
+
+IDLE = -1  # a lane with nothing to do; it reads and writes slot 0, which holds nothing else
+
+
+class Target(NamedTuple):
+    """What the schedule needs to know about a device. Sizes are in numbers, not bytes."""
+
+    name: Literal["cpu", "accelerator"]
+    step_size: int  # scratch for one step: on a CPU, what stays in cache
+    step_flops: int  # the fixed cost of a step
+    block_size: int  # the slots of one block of rows
+
+
+CPU = Target("cpu", step_size=1 << 19, step_flops=1 << 22, block_size=1 << 23)
+ACCELERATOR = Target("accelerator", step_size=1 << 26, step_flops=1 << 30, block_size=1 << 27)
+
+
+class Stage(NamedTuple):
+    """One loop."""
+
+    fold: int
+    shape: Shape
+    purity: Purity
+    steps: tuple[tuple[int, ...], ...]  # the node in each lane of each step
+
+    @property
+    def size(self) -> int:
+        return sum(node != IDLE for step in self.steps for node in step)
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One pass from the inputs up. Values of one width share a table of slots."""
+
+    folded: Folded
+    algebra: Algebra
+    rows: int
+    stages: tuple[Stage, ...]
+    given: tuple[int, ...]  # nodes that the sweep reads but does not compute
+    slots: dict[int, int]
+    counts: dict[int, int]  # width -> number of slots
+
+
+def schedule(
+    folded: Folded,
+    nodes: Collection[int],
+    algebra: Algebra,
+    rows: int,
+    target: Target,
+    pure: Collection[int] = (),
+) -> Sweep:
+    """Schedule `nodes`. Operands in `pure` are plain vectors, which makes a density cheaper."""
+
+    def purity(node: int) -> Purity:
+        return tuple((t.left in pure, t.right in pure) for t in folded.nodes[node].terms)
+
+    found = runs(folded.nodes, {node: (folded.places[node][0], purity(node)) for node in nodes})
+    if pure and len(found) > 2 * FEW_STAGES:
+        return schedule(folded, nodes, algebra, rows, target)
+    stages = []
+    for run in found:
+        number = folded.places[run[0]][0]
+        stage = Stage(number, folded.folds[number].shape, purity(run[0]), ())
+        stages.append(stage._replace(steps=_pack(folded, run, stage, algebra, rows, target)))
+    given = operands_outside(folded, nodes)
+    counts: Counter[int] = Counter()
+    slots = {IDLE: 0}
+    for node in (*given, *(node for run in found for node in run)):
+        counts[folded.widths[node]] += 1
+        slots[node] = counts[folded.widths[node]]
+    sizes = {width: count + 1 for width, count in counts.items()}
+    return Sweep(folded, algebra, rows, tuple(stages), given, slots, sizes)
+
+
+def operands_outside(folded: Folded, nodes: Collection[int]) -> tuple[int, ...]:
+    read = {operand for node in nodes for operand in folded.nodes[node].operands}
+    return tuple(sorted(read.difference(nodes)))
+
+
+def row_size(folded: Folded, nodes: Iterable[int], algebra: Algebra) -> int:
+    """Numbers in the slots of `nodes`, for one row."""
+    return sum(value_size(folded.widths[node], algebra) for node in nodes)
+
+
+def every_node(folded: Folded) -> range:
+    return range(ONE + 1, len(folded.nodes))
+
+
+def _pack(
+    folded: Folded, run: list[int], stage: Stage, algebra: Algebra, rows: int, target: Target
+) -> tuple[tuple[int, ...], ...]:
+    """Cut a run into steps, with the number of lanes that costs least."""
+    size = rows * scratch(stage.shape, algebra, stage.purity)
+    size += stage.shape.width * stage.shape.columns
+    work = rows * flops(stage.shape, algebra, stage.purity) + 32 * size
+    most = max(2, target.step_size // size)  # two lanes keep two cores busy
+    best: tuple[int, list[list[int]]] | None = None
+    for lanes in dict.fromkeys(min(1 << n, len(run)) for n in range(most.bit_length())):
+        steps = _steps(folded, run, lanes)
+        cost = len(steps) * (target.step_flops + max(map(len, steps)) * work)
+        if lanes == 1:
+            cost += cost // 2
+        if best is not None and len(steps) == len(best[1]):
+            break
+        if best is None or cost < best[0]:
+            best = cost, steps
+    assert best is not None
+    lanes = max(map(len, best[1]))
+    return tuple((*step, *[IDLE] * (lanes - len(step))) for step in best[1])
+
+
+def _steps(folded: Folded, run: list[int], lanes: int) -> list[list[int]]:
+    steps: list[list[int]] = [[]]
+    current: set[int] = set()
+    for node in run:
+        if len(current) == lanes or not current.isdisjoint(folded.nodes[node].operands):
+            steps.append([])
+            current = set()
+        steps[-1].append(node)
+        current.add(node)
+    return steps

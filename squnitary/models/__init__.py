@@ -1,0 +1,7 @@
+"""Models: what users hold. They check input, mix components, and call the jitted queries."""
+
+from squnitary.models.compiler import compile
+from squnitary.models.mixture import Mixture
+from squnitary.models.model import Model
+
+__all__ = ["Mixture", "Model", "compile"]

@@ -1,0 +1,97 @@
+"""From a region graph or a circuit to a model with random weights."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from squnitary.bases import Basis
+from squnitary.circuit.build import build
+from squnitary.circuit.ir import Circuit
+from squnitary.lower.folds import fold
+from squnitary.lower.plans import lower
+from squnitary.models.model import Model, require_compilable, weight_dtype
+from squnitary.optim.stiefel import orthonormalize
+from squnitary.queries.program import machine
+from squnitary.regions import RegionGraph
+
+MEMORY_LIMIT = 16 * 2**30
+_COPIES = 4  # of the weights while training: themselves, the gradient, the momentum, the best yet
+
+
+def compile(
+    graph: RegionGraph | Circuit,
+    inputs: Basis | Sequence[Basis] | None = None,
+    *,
+    width: int | Sequence[int] | None = None,
+    input_width: int | None = None,
+    product: str = "kronecker",
+    unitary: bool = True,
+    witnesses: str = "all",
+    dtype: DTypeLike = jnp.complex64,
+    key: Array | None = None,
+    memory_limit: float = MEMORY_LIMIT,
+) -> Model:
+    """Build a circuit, check it, and give it random semi-unitary weights.
+
+    Args:
+        graph: a region graph, or a circuit written by hand, which has its bases and widths.
+        inputs, width, input_width, product, witnesses: as in `squnitary.circuit.build`.
+        unitary: False gives free weights, whose Z every query computes.
+        dtype: complex64, complex128, float32 or float64.
+        key: seeds the weights; by default `jax.random.key(0)`.
+        memory_limit: refuse a model whose training is estimated to need more bytes than this.
+
+    Raises:
+        CircuitError: with the report of `sq.check`, if the circuit lacks a property it needs.
+    """
+    if isinstance(graph, Circuit):
+        if not (inputs is None and width is None and input_width is None):
+            raise ValueError("A circuit has its own bases and widths: drop inputs and width.")
+        circuit = graph
+    elif inputs is None or width is None:
+        raise ValueError(
+            "A region graph needs inputs and a width, as in "
+            "sq.compile(graph, sq.Categorical(256), width=16)."
+        )
+    else:
+        circuit = build(
+            graph,
+            inputs,
+            width=width,
+            input_width=input_width,
+            product=product,
+            unitary=unitary,
+            witnesses=witnesses,
+        )
+    require_compilable(circuit, unitary)
+    dtype = weight_dtype(circuit, dtype)
+    require_memory(circuit, dtype, memory_limit)
+    key = jax.random.key(0) if key is None else key
+    # NumPy draws the weights, which saves compiling a random generator for each shape.
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    weights = [_random(generator, stack.shape, dtype) for stack in fold(circuit).stacks]
+    return Model(tuple(weights), circuit, unitary)
+
+
+def require_memory(circuit: Circuit, dtype: np.dtype, limit: float) -> None:
+    estimate = _COPIES * circuit.num_parameters * dtype.itemsize
+    estimate += 2 * lower(circuit, "log_prob", 256, machine(dtype)).bytes
+    if estimate > limit:
+        raise ValueError(
+            f"Training these {circuit.num_parameters:,} parameters needs about "
+            f"{estimate / 2**30:,.3g} GiB, and the limit is {limit / 2**30:,.3g} GiB. "
+            "Lower the width, or raise memory_limit."
+        )
+
+
+def _random(generator: np.random.Generator, shape: tuple[int, int, int], dtype: np.dtype) -> Array:
+    count, rows, columns = shape
+    real, parts = np.finfo(dtype).dtype, 2 if dtype.kind == "c" else 1
+    weights = generator.standard_normal((count, rows, columns * parts), real).view(dtype)
+    if rows > columns:  # only free weights are this tall
+        return jnp.asarray(weights / np.sqrt(columns * parts, dtype=real))
+    return jnp.asarray(orthonormalize(weights))

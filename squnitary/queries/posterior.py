@@ -1,0 +1,81 @@
+"""Every missing variable's conditional distribution."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from squnitary.bases import Basis
+from squnitary.emit.evidence import Evidence, features
+from squnitary.emit.planar import einsum
+from squnitary.queries.conditional import Conditional, conditional
+from squnitary.queries.cross_terms import interferes
+from squnitary.queries.environments import Environments
+from squnitary.queries.program import log_mass
+
+
+class Posterior(eqx.Module):
+    """What `model.posterior` gives. Index it by variable to get that variable's `Conditional`."""
+
+    log_evidence: Array  # (rows,): the log marginal probability of what is given
+    evidence: Evidence
+    free: Array  # (variables, rows)
+    parts: list[tuple[Array, Environments]]  # for each circuit, its components' shares of each row
+    log_marginal: Callable[[Evidence, Array], Array]
+
+    def __len__(self) -> int:
+        return len(self.evidence.values)
+
+    def __getitem__(self, variable: int) -> Conditional:
+        variable = operator.index(variable)
+        if not -len(self) <= variable < len(self):
+            raise IndexError(f"There is no variable {variable}: the model has {len(self)}.")
+        variable %= len(self)
+        circuits = [environments.circuit for _, environments in self.parts]
+        basis = circuits[0].bases[variable]
+        if any([interferes(c, self.evidence.values, self.free, variable) for c in circuits]):  # noqa: C419
+            arguments = (
+                self.log_marginal,
+                self.evidence,
+                self.free,
+                self.log_evidence,
+                jnp.asarray(variable),
+            )
+            log_density = eqx.Partial(_from_marginals, *arguments)
+        else:
+            pairs = [(shares, *pair) for shares, found in self.parts for pair in found.of(variable)]
+            log_density = eqx.Partial(_from_environments, basis, pairs)
+        known = jax.tree.map(lambda array: jnp.take(array, jnp.asarray(variable), 0), self.evidence)
+        return conditional(basis, known, log_density)
+
+
+def _from_environments(basis: Basis, pairs: list[tuple[Array, Array, Array]], at: Array) -> Array:
+    """Σ share · f(t)ᵀ G f̄(t), over components c and input nodes n."""
+    functions, exponent = features(basis, at)
+    total: Any = 0
+    for shares, matrices, weights in pairs:
+        f = einsum("cnkm,bgm->cbngk", weights, functions.astype(weights.dtype))
+        density = (jnp.matmul(f, matrices, precision="highest") * f.conj()).real.sum((2, 4))
+        total += einsum("cb,cbg->bg", shares, density)
+    return log_mass(total, exponent)
+
+
+def _from_marginals(
+    log_marginal: Callable[[Evidence, Array], Array],
+    evidence: Evidence,
+    free: Array,
+    log_evidence: Array,
+    variable: Array,
+    at: Array,
+) -> Array:
+    """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
+
+    def one(value: Array) -> Array:
+        values = evidence.values.at[variable].set(value)
+        return log_marginal(evidence._replace(values=values), free.at[variable].set(False))
+
+    return (jax.lax.map(one, at.T) - log_evidence).T
