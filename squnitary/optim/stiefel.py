@@ -1,0 +1,71 @@
+"""Matrices with orthonormal rows.
+
+Products run on the real form (…, parts, rows, columns), whose parts are real and imaginary: XLA
+multiplies real arrays about twice as fast on a CPU.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_CHUNK = 1 << 20  # entries that NumPy orthonormalises at once
+
+
+def to_wide(x: Array) -> Array:
+    """The real form, with a vector as one row and a tall matrix transposed."""
+    x = jnp.atleast_2d(x)
+    x = x.mT if x.shape[-2] > x.shape[-1] else x
+    return jnp.stack([x.real, x.imag], -3) if jnp.iscomplexobj(x) else x[..., None, :, :]
+
+
+def from_wide(x: Array, like: Array) -> Array:
+    parts = jnp.unstack(x, axis=-3)
+    x = jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
+    return x.reshape(like.shape) if like.ndim == 1 or x.shape == like.shape else x.mT
+
+
+def gram(a: Array, b: Array) -> Array:
+    """AB†."""
+    blocks = jnp.matmul(_rows(a), _rows(b).mT, precision="highest")
+    if a.shape[-3] == 1:
+        return blocks[..., None, :, :]
+    (rr, ri), (ir, ii) = (jnp.split(half, 2, -1) for half in jnp.split(blocks, 2, -2))
+    return jnp.stack([rr + ii, ir - ri], -3)
+
+
+def times(square: Array, x: Array) -> Array:
+    matrix, *imaginary = jnp.unstack(square, axis=-3)
+    if imaginary:
+        matrix = jnp.block([[matrix, -imaginary[0]], [imaginary[0], matrix]])
+    return jnp.matmul(matrix, _rows(x), precision="highest").reshape(x.shape)
+
+
+def excess(x: Array) -> Array:
+    """XX† − I."""
+    parts, rows, _ = x.shape[-3:]
+    return gram(x, x) - np.eye(parts * rows, rows, dtype=x.dtype).reshape(parts, rows, rows)
+
+
+def norm(x: Array) -> Array:
+    return jnp.sqrt(jnp.square(x).reshape(*x.shape[:-3], -1).sum(-1))
+
+
+def project(x: Array) -> Array:
+    """The nearest semi-unitary matrix, (XX†)^(−1/2) X, also where X lacks full rank."""
+    u, _, vh = jnp.linalg.svd(jnp.atleast_2d(x), full_matrices=False)
+    return jnp.matmul(u, vh, precision="highest").reshape(x.shape)
+
+
+def orthonormalize(stack: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt on the rows of each matrix in (count, rows, columns), in place."""
+    step = max(1, _CHUNK // stack[0].size)
+    for start in range(0, len(stack), step):
+        q, r = np.linalg.qr(stack[start : start + step].mT)
+        signs = np.where(np.diagonal(r, axis1=1, axis2=2).real < 0, -1, 1)
+        stack[start : start + step] = (q * signs[:, None]).mT
+    return stack
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(*x.shape[:-3], -1, x.shape[-1])
