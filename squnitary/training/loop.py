@@ -51,8 +51,8 @@ def fit(
         epochs: The length of the run and of its schedule. By default it follows the data's size.
         batch_size: The most rows in a step.
         learning_rate: The peak of the default schedule, or a schedule of your own.
-        optimizer: "landing_pc" (the default) or "landing" for unitary weights, "adam" for free
-            ones, or an optax transformation, which gets the output of `jax.grad` as it is.
+        optimizer: "landing_pc" (the default), "landing" or "retraction" for unitary weights,
+            "adam" for free ones, or an optax transformation, which gets `jax.grad`'s output as is.
         patience: Stop after this many epochs without a better validation score. None: never.
         initialize: Whether to restart the weights from the data with `sq.initialize`. "auto" does
             so unless the given model is better on a sample of the training rows.

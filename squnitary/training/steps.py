@@ -1,5 +1,6 @@
 """The jitted core of training: several optimiser steps in one dispatch, updated in place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,13 @@ from squnitary.training.batches import Batch
 from squnitary.training.devices import Devices
 
 State = tuple[Any, optax.OptState]  # the unprojected model and its optimiser's state
+
+OPTIMIZERS: dict[str, Callable[[optax.Schedule], optax.GradientTransformation]] = {
+    "landing_pc": optim.landing_pc,
+    "landing": optim.landing,
+    "retraction": optim.retraction,
+    "adam": lambda schedule: optax.chain(optim.conjugate(), optax.adam(schedule)),
+}
 
 
 @dataclass(frozen=True)
@@ -37,18 +45,14 @@ class Stepper:
 
     def transformation(self, rate: Any = 0.0) -> optax.GradientTransformationExtraArgs:
         """The optimiser at one learning rate. A transformation of the user's has its own."""
-        match self.optimizer:
-            case "landing_pc":
-                chosen = optim.landing_pc(lambda _: rate)
-            case "landing":
-                chosen = optim.landing(lambda _: rate)
-            case "adam":
-                chosen = optax.chain(optim.conjugate(), optax.adam(lambda _: rate))
-            case str():
-                raise ValueError(f"There is no optimiser named {self.optimizer!r}.")
-            case _:
-                chosen = self.optimizer
-        return optax.with_extra_args_support(chosen)
+        if not isinstance(self.optimizer, str):
+            return optax.with_extra_args_support(self.optimizer)
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(
+                f"There is no optimiser named {self.optimizer!r}. "
+                f"Choose from {', '.join(OPTIMIZERS)}."
+            )
+        return optax.with_extra_args_support(OPTIMIZERS[self.optimizer](lambda _: rate))
 
     def begin(self, model: Any) -> State:
         """A state that shares no memory with `model`, so that `run` may overwrite it."""
