@@ -23,3 +23,13 @@ hypothesis.settings.load_profile("quick")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def model(request):
+    """The model that `zoo.each` names, with 64-bit mode on only if its dtype needs it."""
+    import zoo
+
+    found = zoo.get(request.param)
+    with jax.enable_x64(zoo.is_double(found)):
+        yield found
