@@ -33,7 +33,7 @@ def from_planar(value: Array) -> Density:
 def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Density, Array]:
     value, exponent = vectors.leaf(basis, weight, evidence)
     missing = jnp.isnan(evidence.values)
-    size = jnp.frexp(vectors.magnitude(value))[1]  # rescale first: the square could underflow
+    size = planar.exponent_of(vectors.magnitude(value))  # rescale first: the square could underflow
     matrix, vector = from_planar(vectors.scale(value, planar.power_of_two(-size, value.dtype)))
     if evidence.restricts:
         nodes, weights, _ = grid(basis, evidence)

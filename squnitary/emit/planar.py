@@ -41,14 +41,23 @@ def apply(matrix: Array, v: Array) -> Array:
 
 
 def times(a: Array, b: Array) -> Array:
+    """a · Re b + i a · Im b. Both are read twice, which stops XLA fusing their gathers in here."""
+    if a.shape[1] == 1:
+        return a * b
+    real = (jnp.arange(2) == 0).reshape(2, *(1,) * (a.ndim - 2))
+    return a * b[:, :1] + jnp.where(real, -a[:, 1:], a[:, :1]) * b[:, 1:]
+
+
+def conjugate(v: Array) -> Array:
+    return v * jnp.array([1, -1][: v.shape[1]], v.dtype)[:, None, None]
+
+
+def outer(a: Array, b: Array) -> Array:
+    a, b = a[:, :, :, None], b[:, :, None]
     if a.shape[1] == 1:
         return a * b
     ar, ai, br, bi = a[:, 0], a[:, 1], b[:, 0], b[:, 1]
     return jnp.stack([ar * br - ai * bi, ar * bi + ai * br], 1)
-
-
-def outer(a: Array, b: Array) -> Array:
-    return times(a[:, :, :, None], b[:, :, None])
 
 
 def contract_conjugate(table: Array, v: Array, axis: int) -> Array:
@@ -72,3 +81,10 @@ def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
     info = jnp.finfo(dtype)
     biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 3)
     return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)
+
+
+def exponent_of(size: Array) -> Array:
+    """e with 2^(e−1) ≤ size < 2^e, for a positive size. Read from the bits: `frexp` is slower."""
+    info = jnp.finfo(size.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(size), f"int{info.bits}")
+    return jnp.where(size > 0, (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 2), 0)

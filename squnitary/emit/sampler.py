@@ -12,7 +12,7 @@ from jax import Array
 from squnitary.emit import draws, sweep, vectors
 from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence
-from squnitary.emit.planar import power_of_two
+from squnitary.emit.planar import exponent_of, power_of_two
 from squnitary.emit.redraw import redraw
 from squnitary.emit.sweep import Slots
 from squnitary.emit.weights import split_terms
@@ -127,7 +127,7 @@ def _execute(
             chosen = (operands[2] != 0).any((1, 2))
             results = [draws.across(*term, v, operands[1]) * chosen for term in terms]
         result = jax.lax.select_n(code.term, *(_fit(r, operands[0]) for r in results))
-    size = jnp.frexp(vectors.magnitude(result))[1]
+    size = exponent_of(vectors.magnitude(result))
     result = vectors.scale(result, power_of_two(-size, result.dtype))
     return _fit(result, operands[0]), jnp.where(changed, variable, nowhere), value
 

@@ -22,7 +22,7 @@ from squnitary.emit.evidence import Evidence
 from squnitary.emit.planar import power_of_two
 from squnitary.emit.weights import split_terms
 from squnitary.lower.nodes import ONE, InputShape
-from squnitary.lower.schedule import IDLE, Stage, Sweep
+from squnitary.lower.schedule import IDLE, Stage, Sweep, compact
 
 Value = Any  # a planar vector or a Density, with a leading axis of lanes or slots
 
@@ -75,6 +75,30 @@ def take(tree: Any, index: Any) -> Any:
 def run(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
     """Fill the slots of the sweep's nodes, given those of the nodes that it only reads."""
     return _forward(sweep, weights, evidence, slots)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def results(
+    sweep: Sweep, groups: tuple[tuple[int, ...], ...], weights: list[Array], evidence: Evidence
+) -> list[tuple[Value, Array]]:
+    """`read` each group of nodes from a sweep that needs nothing from another.
+
+    Unless it is being differentiated, the sweep overwrites the slots that it is done with.
+    """
+    return _results(compact(sweep, groups), groups, weights, evidence)
+
+
+def _results(
+    sweep: Sweep, groups: tuple[tuple[int, ...], ...], weights: list[Array], evidence: Evidence
+) -> list[tuple[Value, Array]]:
+    slots = run(sweep, weights, evidence, start(sweep, weights[0].dtype))
+    return [read(sweep, slots, nodes) for nodes in groups]
+
+
+results.defvjp(
+    lambda sweep, groups, *inputs: jax.vjp(partial(_results, sweep, groups), *inputs),
+    lambda sweep, groups, pull, cotangent: pull(cotangent),
+)
 
 
 def _forward(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
@@ -172,11 +196,18 @@ def _steps(sweep: Sweep, stage: Stage) -> _Step:
 def _fetch(
     stage: Stage, step: _Step, weights: list[Array], evidence: Evidence, slots: Slots
 ) -> tuple[Array, Any]:
-    weight = take(weights[stage.fold], step.weight)
     if isinstance(stage.shape, InputShape):
-        return weight, take(evidence, step.variable)
-    pairs = zip(_widths(stage), step.operands, strict=True)
-    return weight, [take(slots.values[width], index) for width, index in pairs]
+        operands = take(evidence, step.variable)
+    else:
+        pairs = zip(_widths(stage), step.operands, strict=True)
+        operands = [take(slots.values[width], index) for width, index in pairs]
+    fetched = take(weights[stage.fold], step.weight), operands
+    if len(step.weight) > 1:
+        return fetched
+    # A gather of one lane is a slice. XLA would fuse it into the products, which then run three
+    # times slower on a CPU. A branch that is always taken keeps them apart.
+    never = partial(jax.tree.map, jnp.zeros_like, fetched)
+    return jax.lax.cond(step.weight[0] >= 0, lambda: fetched, never)
 
 
 def _terms(

@@ -1,5 +1,7 @@
 """The arithmetic of amplitudes: a node's value is its vector ℓ(x), in planar form."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -24,7 +26,7 @@ def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Array]
         known = is_state(basis, values)
         states = jnp.where(known, values, 0).astype(jnp.int32)[:, None]
         columns = jnp.take_along_axis(weight, states, axis=2, mode="promise_in_bounds")
-        return planar.split(columns * known[:, None]), jnp.zeros(values.shape, jnp.int32)
+        return scale(planar.split(columns), known), jnp.zeros(values.shape, jnp.int32)
     functions, exponent = features(basis, values)
     if jnp.iscomplexobj(functions):
         return planar.split(planar.einsum("lkm,lbm->lkb", weight, functions)), exponent
@@ -34,9 +36,7 @@ def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Array]
 def term(
     product: Product, weight: Array, a: Array, b: Array, purity: tuple[bool, bool] = (True, True)
 ) -> Array:
-    if product == "hadamard":
-        return planar.apply(planar.block(weight), planar.times(a, b))
-    return _kronecker(planar.block(weight), a, b)
+    return _sum_of_product(product, planar.block(weight), a, b)
 
 
 def total(terms: list[Array]) -> Array:
@@ -57,30 +57,33 @@ def common_exponent(magnitudes: list[Array], exponents: list[Array]) -> Array:
     """The exponent of the largest term. A term that is exactly zero has no say."""
     pairs = zip(magnitudes, exponents, strict=True)
     largest = jnp.stack(
-        [jnp.where(m > 0, e + jnp.frexp(m)[1], _NO_EXPONENT) for m, e in pairs]
+        [jnp.where(m > 0, e + planar.exponent_of(m), _NO_EXPONENT) for m, e in pairs]
     ).max(0)
     return jnp.where(largest == _NO_EXPONENT, exponents[0], largest)
 
 
-@jax.custom_vjp
-def _kronecker(matrix: Array, a: Array, b: Array) -> Array:
-    return planar.apply(matrix, planar.outer(a, b))
+def _multiply(product: Product, a: Array, b: Array) -> Array:
+    return planar.times(a, b) if product == "hadamard" else planar.outer(a, b)
 
 
-def _kronecker_forward(matrix: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _kronecker(matrix, a, b), (matrix, a, b)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_of_product(product: Product, matrix: Array, a: Array, b: Array) -> Array:
+    return planar.apply(matrix, _multiply(product, a, b))
 
 
-def _kronecker_backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
+def _forward(product: Product, *arguments: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _sum_of_product(product, *arguments), arguments
+
+
+def _backward(product: Product, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
     matrix, a, b = saved
     lanes, parts, width, rows = a.shape
-    product = planar.outer(a, b).reshape(lanes, -1, rows)
-    table = planar.apply(matrix.mT, cotangent).reshape(lanes, parts, width, -1, rows)
-    return (
-        planar.einsum("lkb,lnb->lkn", cotangent.reshape(lanes, -1, rows), product),
-        planar.contract_conjugate(table, b, axis=3),
-        planar.contract_conjugate(table, a, axis=2),
-    )
+    factors = (array.reshape(lanes, -1, rows) for array in (cotangent, _multiply(product, a, b)))
+    to_matrix, table = planar.einsum("lkb,lnb->lkn", *factors), planar.apply(matrix.mT, cotangent)
+    if product == "hadamard":
+        return to_matrix, *(planar.times(table, planar.conjugate(other)) for other in (b, a))
+    table = table.reshape(lanes, parts, width, -1, rows)
+    return to_matrix, planar.contract_conjugate(table, b, 3), planar.contract_conjugate(table, a, 2)
 
 
-_kronecker.defvjp(_kronecker_forward, _kronecker_backward)
+_sum_of_product.defvjp(_forward, _backward)

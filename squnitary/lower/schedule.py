@@ -4,9 +4,10 @@ Each step of a loop evaluates several independent nodes of one shape, its lanes.
 operands by slot, so one loop serves every level of a tree, and every site of a chain.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from squnitary.lower.costs import Algebra, Purity, flops, scratch, value_size
@@ -25,7 +26,7 @@ class Target(NamedTuple):
     block_size: int  # the slots of one block of rows
 
 
-CPU = Target("cpu", step_size=1 << 19, step_flops=1 << 22, block_size=1 << 23)
+CPU = Target("cpu", step_size=1 << 18, step_flops=1 << 22, block_size=1 << 23)
 ACCELERATOR = Target("accelerator", step_size=1 << 26, step_flops=1 << 30, block_size=1 << 27)
 
 
@@ -86,6 +87,28 @@ def schedule(
     return Sweep(folded, algebra, rows, tuple(stages), given, slots, sizes)
 
 
+@lru_cache(maxsize=64)
+def compact(sweep: Sweep, kept: tuple[tuple[int, ...], ...]) -> Sweep:
+    """The same sweep in fewer slots: each is reused once its last reader has run."""
+    nodes, widths = sweep.folded.nodes, sweep.folded.widths
+    steps = [[n for n in step if n != IDLE] for stage in sweep.stages for step in stage.steps]
+    readers = Counter(operand for step in steps for n in step for operand in nodes[n].operands)
+    readers.update(node for group in kept for node in group)
+    slots, counts = {IDLE: 0}, dict.fromkeys(sweep.counts, 1)
+    spare: dict[int, list[int]] = defaultdict(list)
+    for number, step in enumerate([sweep.given, *steps]):
+        for operand in (operand for n in step for operand in nodes[n].operands if number):
+            readers[operand] -= 1
+            if not readers[operand]:
+                spare[widths[operand]].append(slots[operand])
+        for node in step:
+            if not spare[widths[node]]:
+                spare[widths[node]].append(counts[widths[node]])
+                counts[widths[node]] += 1
+            slots[node] = spare[widths[node]].pop()
+    return replace(sweep, slots=slots, counts=counts)
+
+
 def operands_outside(folded: Folded, nodes: Collection[int]) -> tuple[int, ...]:
     read = {operand for node in nodes for operand in folded.nodes[node].operands}
     return tuple(sorted(read.difference(nodes)))
@@ -107,13 +130,11 @@ def _pack(
     size = rows * scratch(stage.shape, algebra, stage.purity)
     size += stage.shape.width * stage.shape.columns
     work = rows * flops(stage.shape, algebra, stage.purity) + 32 * size
-    most = max(2, target.step_size // size)  # two lanes keep two cores busy
+    most = max(1, target.step_size // size)
     best: tuple[int, list[list[int]]] | None = None
     for lanes in dict.fromkeys(min(1 << n, len(run)) for n in range(most.bit_length())):
         steps = _steps(folded, run, lanes)
         cost = len(steps) * (target.step_flops + max(map(len, steps)) * work)
-        if lanes == 1:
-            cost += cost // 2
         if best is not None and len(steps) == len(best[1]):
             break
         if best is None or cost < best[0]:

@@ -4,17 +4,17 @@ A leaf is a matrix, a stack of matrices on leading axes, or a unit vector, real 
 matrix has orthonormal rows and a tall one orthonormal columns.
 """
 
-from squnitary.optim.chunks import in_chunks
-from squnitary.optim.optimizers import landing, landing_pc, retraction
-from squnitary.optim.parts import conjugate, distance, land, scale_by_matrix_rms, tangent
+from squnitary.optim.matrixwise import matrixwise
+from squnitary.optim.optimizers import conjugate, landing, landing_pc, retraction
+from squnitary.optim.parts import distance, land, scale_by_matrix_rms, tangent
 
 __all__ = [
     "conjugate",
     "distance",
-    "in_chunks",
     "land",
     "landing",
     "landing_pc",
+    "matrixwise",
     "retraction",
     "scale_by_matrix_rms",
     "tangent",

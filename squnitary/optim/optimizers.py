@@ -1,9 +1,11 @@
 """The optimisers, each a chain of `parts`. All take the output of `jax.grad` as it is."""
 
+import jax
+import jax.numpy as jnp
 import optax
 
-from squnitary.optim.chunks import in_chunks
-from squnitary.optim.parts import conjugate, land, retract, scale_by_matrix_rms, tangent
+from squnitary.optim.matrixwise import matrixwise
+from squnitary.optim.parts import land, retract, scale_by_matrix_rms, tangent
 
 
 def landing(
@@ -24,7 +26,7 @@ def landing(
         epsilon: the width of the safe region, below 1.
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon, project=False)
-    return in_chunks(optax.chain(conjugate(), _momentum(momentum), tangent(), step))
+    return matrixwise(optax.chain(_momentum(momentum), tangent(), step))
 
 
 def landing_pc(
@@ -43,7 +45,7 @@ def landing_pc(
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon)
     scale = scale_by_matrix_rms(decay)
-    return in_chunks(optax.chain(conjugate(), _momentum(momentum), tangent(), scale, step))
+    return matrixwise(optax.chain(_momentum(momentum), tangent(), scale, step))
 
 
 def retraction(
@@ -51,7 +53,12 @@ def retraction(
 ) -> optax.GradientTransformation:
     """The direction of `landing_pc`, with an exact projection after every step."""
     scale, step = scale_by_matrix_rms(decay), retract(learning_rate)
-    return in_chunks(optax.chain(conjugate(), _momentum(momentum), tangent(), scale, step))
+    return matrixwise(optax.chain(_momentum(momentum), tangent(), scale, step))
+
+
+def conjugate() -> optax.GradientTransformation:
+    """Conjugate what `jax.grad` gives. Chain it before Adam and the like, not before Landing."""
+    return optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates))
 
 
 def _momentum(decay: float) -> optax.GradientTransformation:

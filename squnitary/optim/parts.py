@@ -1,4 +1,7 @@
-"""The steps of Landing, each an optax transformation that treats every matrix on its own."""
+"""The steps of Landing, as optax transformations to chain inside `matrixwise`.
+
+Each treats every matrix on its own, and sees it in the real form (…, parts, rows, columns).
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary.optim import stiefel
-from squnitary.optim.stiefel import from_wide, gram, norm, times, to_wide
+from squnitary.optim.stiefel import excess, gram, norm, project_wide, times
 
 
 class RmsState(NamedTuple):
@@ -22,19 +24,13 @@ class LandState(NamedTuple):
     distance: Any  # for each matrix, ‖XX† − I‖ before the last step
 
 
-def conjugate() -> optax.GradientTransformation:
-    """Turn what `jax.grad` gives for complex weights into the direction of steepest ascent."""
-    return optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates))
-
-
 def tangent() -> optax.GradientTransformation:
     """G ↦ ½ (XX†G − XG†X), the part of a direction that leaves XX† unchanged to first order."""
 
-    def along(direction: Array, weight: Array) -> Array:
-        g, x = to_wide(direction), to_wide(weight)
-        return from_wide(times(gram(x, x) / 2, g) - times(gram(x, g) / 2, x), weight)
+    def along(g: Array, x: Array) -> Array:
+        return times(gram(x, x) / 2, g) - times(gram(x, g) / 2, x)
 
-    return optax.stateless(lambda updates, params: jax.tree.map(along, updates, _needed(params)))
+    return optax.stateless(lambda updates, params: jax.tree.map(along, updates, params))
 
 
 def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
@@ -51,12 +47,12 @@ def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
 
         def average(direction: Array, old: Array) -> Array:
             share = ((1 - decay) / (1 - decay**count)).astype(old.dtype)
-            new = jnp.minimum(jnp.square(norm(to_wide(direction))), jnp.finfo(old.dtype).max)
+            new = jnp.minimum(jnp.square(norm(direction)), jnp.finfo(old.dtype).max / 2)
             return old + share * (new - old)
 
         def scale(direction: Array, squares: Array) -> Array:
             factor = jax.lax.rsqrt(jnp.maximum(squares, jnp.finfo(squares.dtype).tiny))
-            return from_wide(to_wide(direction) * factor[..., None, None, None], direction)
+            return direction * factor[..., None, None, None]
 
         squares = jax.tree.map(average, updates, state.squares)
         return jax.tree.map(scale, updates, squares), RmsState(count, squares)
@@ -81,12 +77,10 @@ def land(
             f"Landing needs attraction > 0 and 0 < epsilon < 1, not {attraction} and {epsilon}."
         )
 
-    def step(direction: Array, weight: Array, rate: Array) -> tuple[Array, Array]:
-        x = to_wide(weight)
-        excess = stiefel.excess(x)
-        d, normal = norm(excess), times(excess, x)
+    def step(direction: Array, x: Array, rate: Array) -> tuple[Array, Array]:
+        d, normal = norm(excess(x)), times(excess(x), x)
         far = ~(d <= epsilon * 1.001)  # a safe step may end on the boundary, give or take rounding
-        field = to_wide(direction) + attraction * normal
+        field = direction + attraction * normal
         g = jnp.maximum(norm(field), jnp.finfo(d.dtype).eps)
         slack = attraction * d * (1 - d) / g
         safe = (slack + jnp.sqrt(jnp.maximum(slack**2 + epsilon - d, 0))) / g
@@ -95,10 +89,10 @@ def land(
 
         def rescue() -> Array:
             home = -normal / (2 * (1 + d[..., None, None, None]))
-            home = to_wide(stiefel.project(weight)) - x if project else home
+            home = project_wide(x) - x if project else home
             return jnp.where(far[..., None, None, None], home, update)
 
-        return from_wide(jax.lax.cond(far.any(), rescue, lambda: update), weight), d
+        return jax.lax.cond(far.any(), rescue, lambda: update), d
 
     return _stepping(learning_rate, step)
 
@@ -106,9 +100,8 @@ def land(
 def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """T ↦ the update that takes X to the semi-unitary matrix nearest X − ηT."""
 
-    def step(direction: Array, weight: Array, rate: Array) -> tuple[Array, Array]:
-        d = norm(stiefel.excess(to_wide(weight)))
-        return stiefel.project(weight - rate * direction) - weight, d
+    def step(direction: Array, x: Array, rate: Array) -> tuple[Array, Array]:
+        return project_wide(x - rate * direction) - x, norm(excess(x))
 
     return _stepping(learning_rate, step)
 
@@ -133,8 +126,8 @@ def _stepping(
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         directions, tree = jax.tree.flatten(updates)
         results = [
-            step(direction, weight, jnp.asarray(rate, jnp.finfo(weight.dtype).dtype))
-            for direction, weight in zip(directions, jax.tree.leaves(_needed(params)), strict=True)
+            step(direction, weight, jnp.asarray(rate, weight.dtype))
+            for direction, weight in zip(directions, jax.tree.leaves(params), strict=True)
         ]
         updates, distances = (tree.unflatten([pair[n] for pair in results]) for n in (0, 1))
         return updates, LandState(optax.safe_increment(state.count), distances)
@@ -142,16 +135,5 @@ def _stepping(
     return optax.GradientTransformation(init, update)
 
 
-def _per_matrix(weight: Array) -> Array:
-    if not weight.ndim or not jnp.issubdtype(weight.dtype, jnp.inexact):
-        raise ValueError(
-            f"A leaf of shape {weight.shape} and type {weight.dtype} is not a real or complex "
-            "matrix. Give it another optimiser with optax.partition."
-        )
-    return jnp.zeros(weight.shape[:-2], jnp.finfo(weight.dtype).dtype)
-
-
-def _needed(params: Any) -> Any:
-    if params is None:
-        raise ValueError("Landing needs the weights: call update(grads, state, params).")
-    return params
+def _per_matrix(x: Array) -> Array:
+    return jnp.zeros(x.shape[:-3], x.dtype)

@@ -16,12 +16,15 @@ def to_wide(x: Array) -> Array:
     """The real form, with a vector as one row and a tall matrix transposed."""
     x = jnp.atleast_2d(x)
     x = x.mT if x.shape[-2] > x.shape[-1] else x
-    return jnp.stack([x.real, x.imag], -3) if jnp.iscomplexobj(x) else x[..., None, :, :]
+    x = x[..., None, :, :]
+    # A select, unlike a stack, keeps XLA from fusing a gather into this loop, which would be slow.
+    return (
+        jnp.where(jnp.arange(2)[:, None, None] == 0, x.real, x.imag) if jnp.iscomplexobj(x) else x
+    )
 
 
 def from_wide(x: Array, like: Array) -> Array:
-    parts = jnp.unstack(x, axis=-3)
-    x = jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
+    x = _join(x)
     return x.reshape(like.shape) if like.ndim == 1 or x.shape == like.shape else x.mT
 
 
@@ -57,6 +60,10 @@ def project(x: Array) -> Array:
     return jnp.matmul(u, vh, precision="highest").reshape(x.shape)
 
 
+def project_wide(x: Array) -> Array:
+    return to_wide(project(_join(x)))
+
+
 def orthonormalize(stack: np.ndarray) -> np.ndarray:
     """Gram-Schmidt on the rows of each matrix in (count, rows, columns), in place."""
     step = max(1, _CHUNK // stack[0].size)
@@ -65,6 +72,11 @@ def orthonormalize(stack: np.ndarray) -> np.ndarray:
         signs = np.where(np.diagonal(r, axis1=1, axis2=2).real < 0, -1, 1)
         stack[start : start + step] = (q * signs[:, None]).mT
     return stack
+
+
+def _join(x: Array) -> Array:
+    parts = jnp.unstack(x, axis=-3)
+    return jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
 
 
 def _rows(x: Array) -> Array:

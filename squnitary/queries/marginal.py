@@ -16,9 +16,9 @@ from squnitary.queries.likelihood import gram
 from squnitary.queries.program import (
     Program,
     by_blocks,
-    evaluate,
     folded_weights,
     log_mass,
+    mass,
     plan,
     root_mass,
 )
@@ -38,35 +38,34 @@ def log_marginal(program: Program, evidence: Evidence, observed: tuple[bool, ...
 
     def block(part: Evidence) -> Array:
         if lowered.vectors is None or lowered.densities is None:
-            result = evaluate(lowered.vectors or lowered.densities, weights, part)
-        else:
-            pure = evaluate(lowered.vectors, weights, part)
-            given = _boundary(lowered, pure, grams, weights[0].dtype)
-            result = lowered.densities, sweep.run(lowered.densities, weights, part, given)
-        return log_mass(*root_mass(*result))
+            only = lowered.vectors or lowered.densities
+            [root] = sweep.results(only, ((lowered.folded.root,),), weights, part)
+            return log_mass(*mass(*root))
+        given = _boundary(lowered, weights, part, grams)
+        slots = sweep.run(lowered.densities, weights, part, given)
+        return log_mass(*root_mass(lowered.densities, slots))
 
     logs = by_blocks(block, lowered.rows, evidence)
     return logs if grams is None else logs - log_mass(*root_mass(*grams))
 
 
 def _boundary(
-    lowered: Plan, pure: tuple[Sweep, Slots], grams: tuple[Sweep, Slots] | None, dtype: jnp.dtype
+    lowered: Plan, weights: list[Array], evidence: Evidence, grams: tuple[Sweep, Slots] | None
 ) -> Slots:
     """What the mixed nodes read: rr† of a pure node; of a pruned one I, or its Gram matrix."""
-    mixed = lowered.densities
-    assert mixed is not None
-    groups = defaultdict(list)
+    vectors, mixed, dtype = lowered.vectors, lowered.densities, weights[0].dtype
+    assert vectors is not None and mixed is not None
+    pure, pruned = defaultdict(tuple), defaultdict(tuple)  # by width
     for node in mixed.given:
         if node != ONE:
-            groups[lowered.folded.widths[node], node in pure[0].slots].append(node)
-    slots = sweep.start(mixed, dtype)
-    for (width, is_pure), nodes in groups.items():
-        if is_pure:
-            value, exponent = sweep.read(*pure, nodes)
-            value = densities.from_planar(value)
-        elif grams is not None:
-            value, exponent = sweep.read(*grams, nodes)
-        else:
-            value, exponent = Density(jnp.eye(width, dtype=dtype), jnp.zeros(width, dtype)), 0
-        slots = sweep.write(mixed, slots, nodes, value, exponent)
+            (pure if node in vectors.slots else pruned)[lowered.folded.widths[node]] += (node,)
+    slots, groups = sweep.start(mixed, dtype), tuple(pure.values())
+    found = sweep.results(vectors, groups, weights, evidence)
+    for nodes, (value, exponent) in zip(groups, found, strict=True):
+        slots = sweep.write(mixed, slots, nodes, densities.from_planar(value), exponent)
+    for width, nodes in pruned.items():
+        identity = Density(jnp.eye(width, dtype=dtype), jnp.zeros(width, dtype)), 0
+        slots = sweep.write(
+            mixed, slots, nodes, *(sweep.read(*grams, nodes) if grams else identity)
+        )
     return slots

@@ -11,6 +11,7 @@ from jax import Array
 
 from squnitary.circuit.ir import Circuit
 from squnitary.emit import sweep
+from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence
 from squnitary.emit.sweep import Slots
 from squnitary.emit.weights import fold_weights
@@ -47,9 +48,12 @@ def evaluate(of: Sweep | None, weights: list[Array], evidence: Evidence) -> tupl
 
 
 def root_mass(of: Sweep, slots: Slots) -> tuple[Array, Array]:
-    """R at the root, or |ℓ|², as a mantissa and the exponent of its square root."""
-    value, exponent = sweep.read(of, slots, [of.folded.root])
-    if of.algebra == "vectors":
+    return mass(*sweep.read(of, slots, [of.folded.root]))
+
+
+def mass(value: sweep.Value, exponent: Array) -> tuple[Array, Array]:
+    """The root's R or |ℓ|², as a mantissa and the exponent of its square root."""
+    if not isinstance(value, Density):
         return jnp.square(value[0, :, 0]).sum(0), exponent[0]
     return value.matrix[0, :, 0, 0].real, exponent[0]
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 # The peak of the schedule below, for each named optimiser.
-LEARNING_RATES = {"landing_pc": 0.15, "landing": 0.05, "adam": 0.01}
+LEARNING_RATES = {"landing_pc": 0.15, "landing": 0.05, "retraction": 0.15, "adam": 0.01}
 WARMUP_SHARE = 0.02
 
 BATCH_SIZE = 256
@@ -28,7 +28,7 @@ CHECKPOINT_SHARE = 0.02
 
 def optimizers(unitary: bool) -> tuple[str, ...]:
     """The named optimisers that suit a kind of weights, the default first."""
-    return ("landing_pc", "landing") if unitary else ("adam",)
+    return ("landing_pc", "landing", "retraction") if unitary else ("adam",)
 
 
 def epochs(steps_per_epoch: int) -> int:

@@ -53,6 +53,6 @@ def _masses(basis: Basis, nodes: np.ndarray, values: np.ndarray, shares: np.ndar
     bin_width = edges[1] - edges[0]
     spread = values.std() * len(values) ** -0.2 / 2 if len(values) else 0
     # A peak narrower than the basis can draw would ring, and put zeros among the data.
-    width = min(max(spread / bin_width, _BINS / basis.size / 2), _BINS)
+    width = min(max(spread / bin_width, _BINS / basis.size / 4), _BINS)
     smooth = gaussian_filter1d(counts.astype(float), width) / bin_width
     return np.interp(nodes, edges[:-1] + bin_width / 2, smooth)

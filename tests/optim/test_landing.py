@@ -1,0 +1,148 @@
+"""The optimisers, away from circuits, on problems whose optimum is known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import squnitary as sq
+from squnitary import optim
+
+OPTIMISERS = [sq.landing, sq.landing_pc, optim.retraction]
+
+
+def gaussian(seed, *shape, real=False):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=shape) + (0 if real else 1j * rng.normal(size=shape))
+    return values.astype(np.float32 if real else np.complex64)
+
+
+def polar(matrix):
+    u, _, vh = np.linalg.svd(matrix, full_matrices=False)
+    return u @ vh
+
+
+def dagger(matrix):
+    return matrix.conj().swapaxes(-1, -2)
+
+
+def drift(x):
+    return np.linalg.norm(x @ dagger(x) - np.eye(x.shape[-2]), axis=(-2, -1))
+
+
+def minimise(optimizer, loss, params, steps):
+    def step(carry, _):
+        params, state = carry
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), length=steps)[0]
+
+
+def misfit(x, target):
+    return jnp.square(jnp.abs(x - target)).sum()
+
+
+@pytest.mark.parametrize("make", OPTIMISERS)
+def test_complex_pca_finds_the_leading_eigenvectors(make):
+    vectors = polar(gaussian(0, 8, 8))
+    covariance = dagger(vectors) * np.float32([4, 3, 2, 1, 0.5, 0.3, 0.2, 0.1]) @ vectors
+    optimizer = make(optax.cosine_decay_schedule(0.1, 600))
+    start = polar(gaussian(1, 3, 8))
+    x, _ = minimise(optimizer, lambda x: -jnp.trace(x @ covariance @ dagger(x)).real, start, 600)
+    np.testing.assert_allclose(dagger(x) @ x, dagger(vectors[:3]) @ vectors[:3], atol=2e-3)
+
+
+@pytest.mark.parametrize("make", OPTIMISERS[:2])
+def test_procrustes_on_a_pytree_of_wide_tall_stacked_and_real_leaves(make):
+    targets = {
+        "stack": gaussian(0, 2, 3, 2, 5),
+        "tall": gaussian(1, 6, 2),
+        "real": gaussian(2, 3, 7, real=True),
+        "vector": gaussian(3, 4),
+    }
+
+    def nearest(x):
+        return polar(np.atleast_2d(x)).reshape(x.shape)
+
+    start = {k: nearest(gaussian(9, *t.shape, real=k == "real")) for k, t in targets.items()}
+    found, state = minimise(
+        make(optax.cosine_decay_schedule(0.1, 600)),
+        lambda params: sum(misfit(params[k], targets[k]) for k in targets),
+        start,
+        600,
+    )
+    for name, target in targets.items():
+        np.testing.assert_allclose(found[name], nearest(target), atol=3e-3)
+    assert optim.distance(state) < 1e-2
+
+
+def test_a_landing_step_is_the_formula():
+    x, g = polar(gaussian(0, 3, 6)) + 0.02 * gaussian(1, 3, 6), gaussian(2, 3, 6)
+    optimizer = sq.landing(0.01, attraction=2.0)
+    update, state = optimizer.update(g.conj(), optimizer.init(x), x)
+    field = (x @ dagger(x) @ g - x @ dagger(g) @ x) / 2 + 2 * (x @ dagger(x) - np.eye(3)) @ x
+    np.testing.assert_allclose(update, -0.01 * field, atol=1e-6)
+    np.testing.assert_allclose(optim.distance(state), drift(x), rtol=1e-4)
+
+
+def test_a_large_stack_in_chunks_moves_as_its_matrices_do_alone():
+    x, targets = polar(gaussian(0, 37, 8, 256)), gaussian(1, 37, 8, 256)
+    optimizer = sq.landing_pc(optax.linear_schedule(0.2, 0.0, 5))
+
+    def run(x, target):
+        return minimise(optimizer, lambda x: misfit(x, target), x, 4)[0]
+
+    np.testing.assert_allclose(run(x, targets), jax.vmap(run)(x, targets), atol=1e-5)
+
+
+def test_it_works_inside_chain_multisteps_and_partition():
+    target = gaussian(0, 2, 5)
+    rate = optax.cosine_decay_schedule(0.1, 400)
+    unitary = optax.chain(optax.clip_by_global_norm(10.0), sq.landing_pc(rate))
+    free = optax.chain(optim.conjugate(), optax.adam(rate))
+    labels = {"x": "unitary", "y": "free"}
+    parts = optax.partition({"unitary": unitary, "free": free}, labels)
+    optimizer = optax.MultiSteps(parts, 2, accumulator_dtype=jnp.complex64)
+    start = {"x": polar(gaussian(1, 2, 5)), "y": jnp.zeros((), jnp.complex64)}
+    found, state = minimise(
+        optimizer, lambda p: misfit(p["x"], target) + misfit(p["y"], 1 + 2j), start, 800
+    )
+    np.testing.assert_allclose(found["x"], polar(target), atol=3e-3)
+    np.testing.assert_allclose(found["y"], 1 + 2j, atol=1e-3)
+    assert optim.distance(state) < 1e-2
+
+
+@pytest.mark.parametrize("make", OPTIMISERS[:2])
+def test_hard_cases_stay_finite_and_end_near_the_manifold(make):
+    near = polar(gaussian(0, 3, 6))
+    starts = np.stack([near, near, near, 1e3 * gaussian(1, 3, 6), 1e-3 * gaussian(2, 3, 6)])
+    gradient = np.float32([0, 1, 1e25, 1, 1])[:, None, None] * gaussian(3, 3, 6)
+    x, _ = minimise(make(1e9), lambda x: (gradient * x).real.sum(), starts, 100)
+    assert (drift(np.asarray(x)) <= 0.501).all()
+
+
+def test_a_zero_gradient_leaves_the_weights_alone():
+    x = polar(gaussian(0, 3, 6))
+    found, _ = minimise(sq.landing_pc(0.1), lambda x: 0 * x.real.sum(), x, 10)
+    np.testing.assert_allclose(found, x, atol=1e-6)
+
+
+def test_landing_pc_projects_a_far_matrix_at_once_even_without_full_rank():
+    x = np.stack([5 * gaussian(0, 3, 6), np.zeros((3, 6), np.complex64)])
+    found, _ = minimise(sq.landing_pc(0.1), lambda x: x.real.sum(), x, 1)
+    np.testing.assert_allclose(found[0], polar(x[0]), atol=1e-5)
+    assert drift(np.asarray(found[1])) < 1e-5
+
+
+def test_misuse_is_named():
+    x, optimizer = jnp.eye(2), sq.landing_pc(0.1)
+    with pytest.raises(ValueError, match="optax.partition"):
+        optimizer.init({"bias": 1.0})
+    with pytest.raises(ValueError, match="needs the weights"):
+        optimizer.update(x, optimizer.init(x))
+    with pytest.raises(ValueError, match="epsilon"):
+        sq.landing(0.1, epsilon=2.0)
+    with pytest.raises(ValueError, match="no Landing"):
+        optim.distance(optax.adam(0.1).init(x))

@@ -1,0 +1,36 @@
+import numpy as np
+import oracle
+import pytest
+
+import squnitary as sq
+
+RNG = np.random.default_rng(0)
+ROWS = RNG.binomial(5, [0.2, 0.5, 0.8], (4000, 3)).astype(float)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"product": "hadamard"}, {"unitary": False}, {"dtype": "float32"}]
+)
+def test_the_start_is_near_the_independent_marginals_of_the_observed_values(options):
+    holed = np.where(np.random.default_rng(1).random(ROWS.shape) < 0.3, np.nan, ROWS)
+    model = sq.compile(sq.regions.chain(3), sq.Categorical(6), width=4, **options)
+    p = oracle.joint(sq.initialize(model, holed))
+    marginals = [np.bincount(column.astype(int), minlength=6) / len(ROWS) for column in ROWS.T]
+    assert abs(p.sum() - 1) < 1e-5
+    assert np.abs(p - np.einsum("i,j,k->ijk", *marginals)).sum() / 2 < 0.06
+
+
+def test_components_of_a_mixture_start_from_different_clusters():
+    rows = np.repeat([[0, 0, 0], [5, 5, 5]], [300, 100], axis=0)
+    model = sq.compile(sq.regions.chain(3), sq.Categorical(6), width=2)
+    p = oracle.joint(sq.initialize(sq.Mixture([model, model]), rows))
+    assert p[0, 0, 0] > 0.6 and p[5, 5, 5] > 0.15  # independent values would give 0.42 and 0.016
+
+
+@pytest.mark.parametrize("basis", [sq.Hermite(16), sq.Legendre(16, -6, 6), sq.Fourier(17, -6, 6)])
+def test_a_continuous_start_is_near_the_density(basis):
+    rows = np.random.default_rng(0).normal(1, 1, (4000, 1))
+    start = sq.initialize(sq.compile(sq.regions.chain(1), basis, width=1), rows)
+    t = np.linspace(-6, 6, 601)
+    p = np.abs(oracle.amplitude(start.circuit, start.layer_weights(), t[:, None])) ** 2
+    assert np.trapezoid(np.abs(p - np.exp(-((t - 1) ** 2) / 2) / np.sqrt(2 * np.pi)), t) < 0.15
