@@ -1,12 +1,14 @@
 """Settings for the whole suite. Tests that need complex128 ask for the `x64` fixture."""
 
 import os
+from importlib.metadata import version
 
 # Tiny circuits spend their time in XLA's optimiser, not in running. Four devices allow meshes.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "")
-    + " --xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-)
+flags = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
+if version("jaxlib").startswith("0.10."):  # these halve compile time, but unknown flags are fatal
+    flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    flags += ["--xla_llvm_disable_expensive_passes=true"]
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import hypothesis  # noqa: E402

@@ -82,9 +82,9 @@ def is_double(model):
     return np.finfo(model.dtype).bits == 64
 
 
-def assert_close(model, found, expected, loosen=1):
+def assert_close(model, found, expected):
     """Within 1e-10 in double precision and 1e-4 in single, as an absolute or a relative error."""
-    tolerance = loosen * (1e-10 if is_double(model) else 1e-4)
+    tolerance = 1e-10 if is_double(model) else 1e-4
     assert np.shape(found) == np.shape(expected)
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 

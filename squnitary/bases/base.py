@@ -68,7 +68,10 @@ def panel_rule(edges: Array) -> tuple[Array, Array]:
 
 def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
     """The largest entry of |∫ φφ† − I|. Raises ValueError if it is above `tolerance`."""
-    nodes, weights = basis.quadrature()
+    with np.errstate(invalid="ignore"):
+        nodes, weights = basis.quadrature()
+    if not np.isfinite(nodes).all():
+        raise ValueError(f"{basis!r} is unbounded, so it must override edges() with finite panels.")
     values = np.asarray(basis.functions(nodes))
     if values.shape != (len(nodes), basis.size):
         raise ValueError(

@@ -29,7 +29,7 @@ def log_marginal(model: "Distribution", part: Request, observed: tuple[bool, ...
 def log_amplitude(model: "Distribution", part: Request) -> Array:
     evidence, _, valid = _evidence(model, part)
     [(_, logs)] = model._each(lambda program: likelihood.log_amplitude(program, evidence))
-    return jnp.where(valid, logs[0], jnp.nan)
+    return jnp.where(valid, logs[0], complex(jnp.nan, jnp.nan))
 
 
 @jax.jit
@@ -53,7 +53,8 @@ def complete(model: "Distribution", key: Array, part: Request) -> tuple[Array, A
     logs = jnp.concatenate([w[:, None] + logs for w, (_, logs) in found])
     rows = _choose(choice, logs, jnp.concatenate([rows for _, (rows, _) in found]))
     log_evidence = jnp.where(valid, log_sum(logs), jnp.nan)
-    rows = jnp.where((log_evidence > -jnp.inf)[:, None], rows, evidence.values.T)
+    rows = jnp.where((log_evidence > -jnp.inf)[:, None], rows, jnp.nan)
+    rows = jnp.where(jnp.isnan(evidence.values.T), rows, part.x)  # x may be the more precise
     return jnp.where(valid[:, None], rows, jnp.nan), log_evidence
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from squnitary.bases import Basis
+from squnitary.bases import Basis, check_orthonormal
 from squnitary.circuit.build import build
 from squnitary.circuit.ir import Circuit
 from squnitary.lower.folds import fold
@@ -47,6 +47,7 @@ def compile(
 
     Raises:
         CircuitError: with the report of `sq.check`, if the circuit lacks a property it needs.
+        ValueError: past `memory_limit`, or if a basis of your own is not orthonormal.
     """
     if isinstance(graph, Circuit):
         if not (inputs is None and width is None and input_width is None):
@@ -68,6 +69,9 @@ def compile(
             witnesses=witnesses,
         )
     require_compilable(circuit, unitary)
+    for basis in dict.fromkeys(circuit.bases):
+        if not type(basis).__module__.startswith("squnitary.bases."):
+            check_orthonormal(basis, tolerance=1e-6)  # or every probability would be wrong
     dtype = weight_dtype(circuit, dtype)
     require_memory(circuit, dtype, memory_limit)
     key = jax.random.key(0) if key is None else key
@@ -94,4 +98,8 @@ def _random(generator: np.random.Generator, shape: tuple[int, int, int], dtype: 
     weights = generator.standard_normal((count, rows, columns * parts), real).view(dtype)
     if rows > columns:  # only free weights are this tall
         return jnp.asarray(weights / np.sqrt(columns * parts, dtype=real))
-    return jnp.asarray(orthonormalize(weights))
+    if columns < 4 * rows:
+        return jnp.asarray(orthonormalize(weights))
+    # A wide Gaussian matrix is well conditioned, so Cholesky does it, several times quicker.
+    factor = np.linalg.cholesky(weights @ weights.conj().mT)
+    return jnp.asarray(np.linalg.inv(factor) @ weights)

@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +15,17 @@ from jax.typing import ArrayLike
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
 from squnitary.models import answers
-from squnitary.models.request import Request, Sets, chunks, mask, request, validate
+from squnitary.models.request import (
+    Request,
+    Sets,
+    chunks,
+    common_rows,
+    is_floating,
+    mask,
+    rank,
+    request,
+    validate,
+)
 from squnitary.queries.cross_terms import is_concrete
 from squnitary.queries.posterior import Posterior
 from squnitary.queries.program import Program
@@ -55,7 +65,12 @@ class Distribution(eqx.Module):
         return self.log_marginal(x, True)
 
     def log_norm(self) -> Array:
-        """log Z, computed from the weights. For a unitary model it shows the drift from 0."""
+        """log Z, computed from the weights. For a unitary model it shows the drift from 0.
+
+        It is exact for any weights of a tree. At a sum with several inputs it leaves out the cross
+        terms, which vanish while a witness's input layers are orthogonal to each other.
+        `sq.check(model).u1_error` measures that.
+        """
         return answers.log_norm(self)
 
     def log_marginal(
@@ -72,15 +87,16 @@ class Distribution(eqx.Module):
         row, and traced ones, share one compilation. With bounds, each unobserved variable is
         integrated over its closed interval only.
         """
-        shared = observed is True or (observed is not None and np.ndim(observed) == 1)
+        shared = observed is True or (observed is not None and rank(observed) == 1)
         whole = request(self._circuits[0], x, observed, lower, upper)
         return _unbatch(self._log_marginal(whole, shared), x, observed, lower, upper)
 
     def log_conditional(self, x: ArrayLike, target: ArrayLike, given: ArrayLike) -> Array:
         """log p(x[target] | x[given]). A variable in both masks counts as given."""
         count = self.num_variables
-        both = mask("target", target, count) | mask("given", given, count)
-        both = both[0] if np.ndim(target) == np.ndim(given) == 1 else both
+        first, second = mask("target", target, count), mask("given", given, count)
+        common_rows(first, second)
+        both = (first | second)[0] if rank(target) == rank(given) == 1 else first | second
         return _given(self.log_marginal(x, both), self.log_marginal(x, given))
 
     def log_box(
@@ -146,7 +162,7 @@ class Distribution(eqx.Module):
         """Every variable's distribution given the observed values, and given any bounds.
 
         Index the result by variable for `probs`, `log_prob`, `cdf`, `quantile`, `mean` and
-        `variance`, each with one entry per row.
+        `variance`, each with one entry per row, even if x is a single row.
         """
         whole = request(self._circuits[0], x, observed, lower, upper)
         validate(self._circuits, whole)
@@ -159,7 +175,7 @@ class Distribution(eqx.Module):
         for _ in self._checked(request(self._circuits[0], x, observed)):
             pass
 
-    def _checked(self, whole: Request) -> Any:
+    def _checked(self, whole: Request) -> Iterator[tuple[int, Request]]:
         for start, part in chunks(whole):
             validate(self._circuits, part, start)
             yield start, part
@@ -182,13 +198,13 @@ class Distribution(eqx.Module):
 def _is_complete(whole: Request) -> bool:
     if whole.observed is not None:
         return is_concrete(whole.observed) and bool(np.asarray(whole.observed).all())
-    if whole.x.dtype.kind != "f":
+    if not is_floating(whole.x):
         return True
     return is_concrete(whole.x) and not any(np.isnan(part.x).any() for _, part in chunks(whole))
 
 
 def _unbatch(result: Array, *arguments: Any) -> Array:
-    return result if any(np.ndim(argument) == 2 for argument in arguments) else result[0]
+    return result if any(rank(argument) == 2 for argument in arguments) else result[0]
 
 
 def _given(joint: Array, log_evidence: Array) -> Array:

@@ -1,5 +1,6 @@
 """A circuit with weights."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from squnitary.lower.folds import fold
 from squnitary.lower.plans import QUERIES, Plan, Query
 from squnitary.models import answers
 from squnitary.models.distribution import Distribution
-from squnitary.models.request import mask, request
+from squnitary.models.request import mask, rank, request
 from squnitary.optim.stiefel import project
 from squnitary.queries.program import Program, plan
 
@@ -90,8 +91,14 @@ class Model(Distribution):
         """The plan of a query. A marginal takes its shared mask, or none for one per row."""
         if query not in QUERIES:
             raise ValueError(f"There is no query {query!r}. Choose from {', '.join(QUERIES)}.")
+        if operator.index(batch) < 1:
+            raise ValueError(f"A plan needs a batch of at least one row, not {batch}.")
+        if observed is not None and query != "log_marginal":
+            raise ValueError(
+                f"Only the plan of log_marginal depends on a mask, not that of {query}."
+            )
         known = None
-        if query == "log_marginal" and np.ndim(observed) == 1:  # type: ignore
+        if query == "log_marginal" and rank(observed) == 1:
             known = tuple(mask("observed", observed, self.num_variables)[0].tolist())
         return plan(self._program, query, 1 if query == "log_norm" else batch, known)
 
@@ -99,7 +106,7 @@ class Model(Distribution):
         """log ψ(x), complex. With free weights ψ is not normalised: see `log_norm`."""
         parts = self._checked(request(self.circuit, x, True))
         logs = jnp.concatenate([answers.log_amplitude(self, part) for _, part in parts])
-        return logs if np.ndim(x) == 2 else logs[0]
+        return logs if rank(x) == 2 else logs[0]
 
     def project(self) -> Self:
         """The nearest exactly unitary model. One with free weights is normalised as it is."""

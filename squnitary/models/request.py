@@ -47,11 +47,8 @@ def request(
         upper = _table("upper", np.inf if upper is None else upper, count, scalar=True)
     x = _table("x", x, count)
     observed = None if observed is None else mask("observed", observed, count)
-    lengths = {len(array) for array in (x, observed, lower, upper) if array is not None} - {1}
-    if len(lengths) > 1:
-        raise ValueError(f"The arguments have different numbers of rows: {sorted(lengths)}.")
-    if lengths and len(x) == 1:
-        x = _namespace(x).broadcast_to(x, (lengths.pop(), count))
+    if (rows := common_rows(x, observed, lower, upper)) != len(x):
+        x = _namespace(x).broadcast_to(x, (rows, count))
     return Request(x, observed, lower, upper, _allowed(circuit, sets) if sets else None)
 
 
@@ -62,6 +59,22 @@ def mask(name: str, value: Any, count: int) -> Any:
     return value
 
 
+def common_rows(*arrays: Any) -> int:
+    lengths = {len(array) for array in arrays if array is not None} - {1}
+    if len(lengths) > 1:
+        raise ValueError(f"The arguments have different numbers of rows: {sorted(lengths)}.")
+    return lengths.pop() if lengths else 1
+
+
+def rank(value: Any) -> int:
+    """`np.ndim`, also for lists that hold tracers."""
+    return 1 + rank(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
+
+
+def is_floating(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)  # NumPy does not count bfloat16
+
+
 def chunks(whole: Request) -> Iterator[tuple[int, Request]]:
     """The request in runs of rows, each with the number of its first."""
     rows, count = whole.x.shape
@@ -70,7 +83,8 @@ def chunks(whole: Request) -> Iterator[tuple[int, Request]]:
         yield 0, whole
         return
     for start in range(0, rows, size):
-        cut = (a if a is None or len(a) == 1 else a[start : start + size] for a in whole[:4])
+        with jax.ensure_compile_time_eval():  # a slice stays concrete under someone's trace
+            cut = [a if a is None or len(a) == 1 else a[start : start + size] for a in whole[:4]]
         yield start, Request(*cut, whole.allowed)  # pyright: ignore[reportCallIssue]
 
 
@@ -119,6 +133,8 @@ def _namespace(*arrays: Any) -> Any:
 
 
 def _table(name: str, value: Any, count: int, scalar: bool = False) -> Any:
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array. Fill it first: NaN marks a missing value.")
     if not isinstance(value, jax.Array):
         value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
     elif value.ndim < 2 and is_concrete(value):
@@ -138,17 +154,19 @@ def _table(name: str, value: Any, count: int, scalar: bool = False) -> Any:
 def _allowed(circuit: Circuit, sets: Sets) -> np.ndarray:
     allowed = np.ones((circuit.num_variables, max(1, int(_domains(circuit)[2].max()))), bool)
     for variable, categories in sets.items():
-        basis = circuit.bases[variable] if variable in range(circuit.num_variables) else None
+        basis = circuit.bases[int(variable)] if variable in range(circuit.num_variables) else None
         if not isinstance(basis, Discrete):
             raise ValueError(f"sets names variable {variable!r}, which is not a discrete variable.")
+        if not isinstance(categories, Iterable):
+            raise ValueError(f"The set for column {variable} must list categories: [{categories}].")
         categories = list(categories)
         for category in categories:
-            if category not in range(basis.states):
+            if isinstance(category, bool | np.bool) or category not in range(basis.states):
                 raise ValueError(
                     f"The set for column {variable} holds {category}, but its values are the "
                     f"integers 0 to {basis.states - 1}."
                 )
-        allowed[variable, : basis.states] = np.isin(np.arange(basis.states), categories)
+        allowed[int(variable), : basis.states] = np.isin(np.arange(basis.states), categories)
     return allowed
 
 
@@ -167,7 +185,7 @@ def _domains(circuit: Circuit) -> np.ndarray:
 def _bad_values(circuit: Circuit, x: Any, observed: Any) -> Any:
     xp, states = _namespace(x, observed), _domains(circuit)[2].astype(np.int32)
     wrong = (x < 0) | (x >= states)
-    if x.dtype.kind != "f":
+    if not is_floating(x):
         return wrong & (states > 0) & (True if observed is None else observed)
     wrong = xp.isnan(x) | ((wrong | (x != xp.floor(x))) & (states > 0))
     return wrong & (~xp.isnan(x) if observed is None else observed)

@@ -1,16 +1,19 @@
 """The distribution of one variable given the evidence, for each row."""
 
 from collections.abc import Callable
+from functools import partial
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from squnitary.bases import Basis, Continuous
 from squnitary.emit import inverse
 from squnitary.emit.evidence import Evidence, Grid, grid, is_state
+from squnitary.queries.cross_terms import is_concrete
 
 
 class Conditional(eqx.Module):
@@ -58,34 +61,33 @@ class Conditional(eqx.Module):
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The log probability or log density of `value`; −inf where it is impossible."""
-        return _log_prob(self, self._per_row(value))
+        return self._per_row(_log_prob, value)
 
     def cdf(self, value: ArrayLike) -> Array:
         """The probability of being at most `value`."""
-        return _cdf(self, self._per_row(value))
+        return self._per_row(_cdf, value)
 
     def quantile(self, q: ArrayLike) -> Array:
         """The least value whose cdf reaches `q`."""
-        if not isinstance(q, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
-            with jax.ensure_compile_time_eval():
-                if not ((jnp.asarray(q) >= 0) & (jnp.asarray(q) <= 1)).all():
-                    raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
-        return _quantile(self, self._per_row(q))
+        if is_concrete(q) and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+            raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
+        return self._per_row(_quantile, q)
 
-    def _per_row(self, value: ArrayLike) -> Array:
+    def _per_row(self, query: Callable[["Conditional", Array], Array], value: ArrayLike) -> Array:
         value, rows = jnp.asarray(value, self.known.values.dtype), len(self.known.values)
         if value.ndim and value.shape[-1] not in (1, rows) and rows > 1:
             raise ValueError(
                 f"Expected a scalar or one value for each of {rows} rows, not shape {value.shape}. "
                 "To try several values on every row, pass them as a column: values[:, None]."
             )
-        return value * jnp.ones(rows, value.dtype)
+        value = value * jnp.ones(rows, value.dtype)
+        return query(self, value) if value.size else value
 
     def _unless_observed(self, missing: Array, observed: Array) -> Array:
         return jnp.where(jnp.isnan(self.known.values), missing, observed)
 
 
-@eqx.filter_jit
+@partial(jax.jit, static_argnames="basis")
 def conditional(
     basis: Basis, known: Evidence, log_density: Callable[[Array], Array]
 ) -> Conditional:
@@ -96,7 +98,7 @@ def conditional(
     return Conditional(basis, known, log_density, points, masses / total)
 
 
-@eqx.filter_jit
+@jax.jit
 def _log_prob(of: Conditional, value: Array) -> Array:
     logs = of.log_density(value.reshape(-1, len(of.known.values)).T).T.reshape(value.shape)
     possible = True if isinstance(of.basis, Continuous) else is_state(of.basis, value)
@@ -108,7 +110,7 @@ def _log_prob(of: Conditional, value: Array) -> Array:
     return jnp.where(jnp.isnan(value), jnp.nan, logs)
 
 
-@eqx.filter_jit
+@jax.jit
 def _cdf(of: Conditional, value: Array) -> Array:
     below = jnp.clip(_each(inverse.cumulative, of, value), 0, 1)
     return jnp.where(
@@ -116,12 +118,27 @@ def _cdf(of: Conditional, value: Array) -> Array:
     )
 
 
-@eqx.filter_jit
+@jax.jit
 def _quantile(of: Conditional, q: Array) -> Array:
     defined = (q >= 0) & (q <= 1) & ~jnp.isnan(of.masses[:, 0])
-    return jnp.where(
-        defined, of._unless_observed(_each(inverse.quantile, of, q), of.known.values), jnp.nan
-    )
+    found = _each(_invert if isinstance(of.basis, Continuous) else inverse.quantile, of, q)
+    return jnp.where(defined, of._unless_observed(found, of.known.values), jnp.nan)
+
+
+@jax.custom_jvp
+def _invert(points: Grid, masses: Array, q: Array) -> Array:
+    return inverse.quantile(points, masses, q)
+
+
+@_invert.defjvp
+def _invert_derivative(
+    primals: tuple[Grid, Array, Array], tangents: tuple[Grid, Array, Array]
+) -> tuple[Array, Array]:
+    """Bisection has no slope of its own, so differentiate cdf(t) = q."""
+    (points, masses, _), t = primals, _invert(*primals)
+    _, shift = jax.jvp(lambda *of: inverse.cumulative(*of, t), (points, masses), tangents[:2])
+    _, density = jax.jvp(partial(inverse.cumulative, points, masses), (t,), (jnp.ones_like(t),))
+    return t, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)
 
 
 def _each(function: Callable[[Grid, Array, Array], Array], of: Conditional, values: Array) -> Array:

@@ -35,47 +35,52 @@ class Posterior(eqx.Module):
         if not -len(self) <= variable < len(self):
             raise IndexError(f"There is no variable {variable}: the model has {len(self)}.")
         variable %= len(self)
+        index = jnp.asarray(variable)  # as an array, so that all variables share compilations
         circuits = [environments.circuit for _, environments in self.parts]
         basis = circuits[0].bases[variable]
-        if any([interferes(c, self.evidence.values, self.free, variable) for c in circuits]):  # noqa: C419
-            arguments = (
-                self.log_marginal,
-                self.evidence,
-                self.free,
-                self.log_evidence,
-                jnp.asarray(variable),
+        # Every circuit is asked, since any of them may refuse.
+        crossed = [interferes(c, self.evidence.values, self.free, variable) for c in circuits]
+        if any(crossed):
+            log_density = _FromMarginals(
+                self.log_marginal, self.evidence, self.free, self.log_evidence, index
             )
-            log_density = eqx.Partial(_from_marginals, *arguments)
         else:
-            pairs = [(shares, *pair) for shares, found in self.parts for pair in found.of(variable)]
-            log_density = eqx.Partial(_from_environments, basis, pairs)
-        known = jax.tree.map(lambda array: jnp.take(array, jnp.asarray(variable), 0), self.evidence)
+            parts = [(shares, *pair) for shares, found in self.parts for pair in found.of(variable)]
+            log_density = _FromEnvironments(basis, parts)
+        known = jax.tree.map(lambda array: jnp.take(array, index, 0), self.evidence)
         return conditional(basis, known, log_density)
 
 
-def _from_environments(basis: Basis, pairs: list[tuple[Array, Array, Array]], at: Array) -> Array:
+class _FromEnvironments(eqx.Module):
     """Σ share · f(t)ᵀ G f̄(t), over components c and input nodes n."""
-    functions, exponent = features(basis, at)
-    total: Any = 0
-    for shares, matrices, weights in pairs:
-        f = einsum("cnkm,bgm->cbngk", weights, functions.astype(weights.dtype))
-        density = (jnp.matmul(f, matrices, precision="highest") * f.conj()).real.sum((2, 4))
-        total += einsum("cb,cbg->bg", shares, density)
-    return log_mass(total, exponent)
+
+    basis: Basis = eqx.field(static=True)
+    parts: list[tuple[Array, Array, Array]]  # shares, G and E
+
+    def __call__(self, at: Array) -> Array:
+        functions, exponent = features(self.basis, at)
+        total: Any = 0
+        for shares, matrices, weights in self.parts:
+            f = einsum("cnkm,bgm->cbngk", weights, functions.astype(weights.dtype))
+            density = (jnp.matmul(f, matrices, precision="highest") * f.conj()).real.sum((2, 4))
+            total += einsum("cb,cbg->bg", shares, density)
+        return log_mass(total, exponent)
 
 
-def _from_marginals(
-    log_marginal: Callable[[Evidence, Array], Array],
-    evidence: Evidence,
-    free: Array,
-    log_evidence: Array,
-    variable: Array,
-    at: Array,
-) -> Array:
+class _FromMarginals(eqx.Module):
     """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
 
-    def one(value: Array) -> Array:
-        values = evidence.values.at[variable].set(value)
-        return log_marginal(evidence._replace(values=values), free.at[variable].set(False))
+    log_marginal: Callable[[Evidence, Array], Array]
+    evidence: Evidence
+    free: Array
+    log_evidence: Array
+    variable: Array
 
-    return (jax.lax.map(one, at.T) - log_evidence).T
+    def __call__(self, at: Array) -> Array:
+        free = self.free.at[self.variable].set(False)
+
+        def one(value: Array) -> Array:
+            values = self.evidence.values.at[self.variable].set(value)
+            return self.log_marginal(self.evidence._replace(values=values), free)
+
+        return (jax.lax.map(one, at.T) - self.log_evidence).T

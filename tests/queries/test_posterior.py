@@ -1,0 +1,58 @@
+"""What a posterior offers for a discrete variable."""
+
+import numpy as np
+import oracle
+import pytest
+import zoo
+
+
+@pytest.fixture
+def pair(model):
+    """Variable 1 given every possible evidence, as the model has it and as a table."""
+    x, _ = zoo.every_marginal(model)
+    return model.posterior(x)[1], oracle.posteriors(model, x, 1)
+
+
+@zoo.each("free", "mixture")
+def test_free_weights_and_mixtures_have_posteriors(model, pair):
+    zoo.assert_close(model, pair[0].probs, pair[1])
+
+
+@zoo.each("tree")
+def test_moments(model, pair):
+    (conditional, table), values = pair, np.arange(3)
+    zoo.assert_close(model, conditional.mean(), table @ values)
+    zoo.assert_close(model, conditional.variance(), table @ values**2 - (table @ values) ** 2)
+
+
+@zoo.each("tree")
+def test_log_prob_and_cdf_at_any_value(model, pair):
+    conditional, table = pair
+    values = np.array([-np.inf, -1, 0, 0.5, 1, 2, 3, np.inf])[:, None]
+    zoo.assert_close(model, np.exp(conditional.log_prob(values)), (values == range(3)) @ table.T)
+    zoo.assert_close(model, conditional.cdf(values), (values >= range(3)) @ table.T)
+    assert np.isnan(conditional.cdf(values * np.nan)).all()
+    assert np.isnan(conditional.log_prob(values * np.nan)).all()
+
+
+@zoo.each("tree")
+def test_a_quantile_is_the_least_value_whose_cdf_reaches_it(model, pair):
+    conditional, table = pair
+    levels = np.random.default_rng(0).random(len(table))
+    expected = (table.cumsum(1) < levels[:, None]).sum(1)
+    np.testing.assert_array_equal(conditional.quantile(levels), expected)
+    np.testing.assert_array_equal(conditional.quantile(0), (table > 0).argmax(1))
+    np.testing.assert_array_equal(conditional.quantile(1), 2 - (table > 0)[:, ::-1].argmax(1))
+
+
+@zoo.each("tree")
+def test_bad_arguments_are_named(model, pair):
+    for level in (-0.1, 1.5, np.nan):
+        with pytest.raises(ValueError, match="between 0 and 1"):
+            pair[0].quantile(level)
+    with pytest.raises(ValueError, match="as a column"):
+        pair[0].cdf([0, 1, 2])
+    posterior = model.posterior(zoo.every_marginal(model)[0])
+    np.testing.assert_array_equal(posterior[-3].probs, pair[0].probs)
+    with pytest.raises(IndexError, match="no variable 4"):
+        posterior[4]

@@ -1,0 +1,142 @@
+"""Every query under jit, vmap and grad, where bad input can only give NaN."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import zoo
+
+import squnitary as sq
+
+pytestmark = pytest.mark.usefixtures("x64")
+KEY = jax.random.key(0)
+X = np.array([[0.3, 2], [0.8, 0], [0.55, 1]])
+OBSERVED = np.array([[False, True], [False, False], [True, False]])
+EDGE = np.array(0.61)
+
+
+def small(seed=0):
+    return zoo.built(sq.regions.chain(2), [sq.Fourier(3), sq.Categorical(3)], width=2, seed=seed)
+
+
+def smooth_queries(model, x, edge, observed):
+    conditional = model.posterior(x, observed)[0]
+    return {
+        "log_prob": model.log_prob(x),
+        "phase": model.log_amplitude(x).imag,
+        "log_norm": model.log_norm() * jnp.ones(len(x)),
+        "log_marginal": model.log_marginal(x, observed),
+        "log_conditional": model.log_conditional(x, ~observed, observed),
+        "log_box": model.log_box(0, [edge, 5], x=x, observed=observed),
+        "mean": conditional.mean(),
+        "variance": conditional.variance(),
+        "density": jnp.exp(conditional.log_prob(edge)),
+        "cdf": conditional.cdf(edge),
+        "quantile": conditional.quantile(edge),
+    }
+
+
+@jax.jit
+def queries(model, x, edge=EDGE, observed=OBSERVED, key=KEY):
+    draws = {"sample": model.sample(key, len(x)), "complete": model.complete(key, x, observed)}
+    return smooth_queries(model, x, edge, observed) | draws
+
+
+def ask(model, x=X, edge=EDGE, key=KEY):
+    return jax.tree.map(np.asarray, queries(model, x, edge, OBSERVED, key))
+
+
+def test_jit():
+    model, found = small(), ask(small())
+
+    def integrals(rows, upper=np.inf):
+        return np.array([oracle.integral(model, oracle.rules(model, r, 0, upper)) for r in rows])
+
+    given = np.where(OBSERVED, X, np.nan)
+    joint, evidence = integrals(X), integrals(given)
+    below = integrals(given, [EDGE, 5]) / evidence
+    zoo.assert_close(model, found["log_prob"], np.log(joint))
+    zoo.assert_close(model, found["log_norm"], np.zeros(3))
+    zoo.assert_close(model, found["log_marginal"], np.log(evidence))
+    zoo.assert_close(model, found["log_conditional"], np.log(joint / evidence))
+    zoo.assert_close(model, found["log_box"], np.log(below))
+    zoo.assert_close(model, found["cdf"], below)
+    np.testing.assert_array_equal(found["complete"][OBSERVED], X[OBSERVED])
+
+
+def test_vmap_over_models_rows_and_keys():
+    models, rows, keys = [small(0), small(1)], np.stack([X, X[::-1]]), jax.random.split(KEY)
+    stacked = jax.tree.map(lambda *weights: np.stack(weights), *models)
+    found = jax.vmap(queries, (0, 0, None, None, 0))(stacked, rows, EDGE, OBSERVED, keys)
+    for n, model in enumerate(models):
+        for name, expected in ask(model, rows[n], key=keys[n]).items():
+            zoo.assert_close(model, np.asarray(found[name])[n], expected)
+
+
+def test_grad_by_weights_values_and_bounds():
+    model, names = small(), list(set(ask(small())) - {"sample", "complete"})
+
+    @jax.jit
+    def gradient(scales):
+        def total(*arguments):
+            found = smooth_queries(*arguments, OBSERVED)
+            return jnp.stack([found[name].sum() for name in names]) @ scales
+
+        return jax.grad(total, (0, 1, 2))(model, X, EDGE)
+
+    step = np.array([1e-6, 0])
+    for name, scales in zip(names, np.eye(len(names)), strict=True):
+        weights, values, edge = gradient(scales)
+        zoo.assert_gradient(model, weights, lambda m, name=name: ask(m)[name].sum())
+        by_value = ask(model, X + step)[name] - ask(model, X - step)[name]
+        by_edge = ask(model, edge=EDGE + 1e-6)[name] - ask(model, edge=EDGE - 1e-6)[name]
+        np.testing.assert_allclose(values[:, 0], by_value / 2e-6, atol=1e-6, err_msg=name)
+        np.testing.assert_allclose(edge, by_edge.sum() / 2e-6, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("bad", [3, -1, 1.5, np.nan, np.inf])
+def test_a_bad_row_gives_nan_and_spares_the_others(bad):
+    x = X.copy()
+    x[0, 1] = bad
+    found, good = ask(small(), x), ask(small())
+    for name in set(found) - {"log_norm", "sample"}:
+        assert np.isnan(found[name][0]).all(), name
+        np.testing.assert_array_equal(found[name][1:], good[name][1:], name)
+
+
+def test_nothing_is_conditioned_on_impossible_evidence():
+    x = X.copy()
+    x[2, 0] = 1.5
+    found = ask(small(), x)
+    assert found["log_prob"][2] == found["log_marginal"][2] == -np.inf
+    np.testing.assert_array_equal(found["complete"][2], [1.5, np.nan])
+    for name in ("log_conditional", "log_box", "mean", "variance", "density", "cdf", "quantile"):
+        np.testing.assert_array_equal(np.isnan(found[name]), [False, False, True], name)
+
+
+def test_a_bad_bound_or_level_gives_nan():
+    found = ask(small(), edge=np.array(-0.5))
+    assert np.isnan(found["log_box"]).all()
+    assert np.isnan(found["quantile"]).all()
+
+
+def test_a_conditional_is_a_pytree_of_arrays():
+    conditional = jax.eval_shape(lambda m: m.posterior(X, OBSERVED)[0], small())
+    assert conditional.known.values.shape == (3,)
+
+
+def test_forward_mode_is_refused_and_second_derivatives_work_in_reverse():
+    model = small()
+
+    def log_prob(value):
+        return model.log_prob(jnp.asarray(X).at[0, 0].set(value))[0]
+
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(log_prob, (0.3,), (1.0,))
+    low, middle, high = (
+        np.log(oracle.integral(model, oracle.rules(model, [0.3 + step, 2])))
+        for step in (-1e-4, 0, 1e-4)
+    )
+    curvature = jax.jit(jax.grad(jax.grad(log_prob)))(0.3)
+    np.testing.assert_allclose(curvature, (low - 2 * middle + high) / 1e-8, rtol=1e-5)
