@@ -15,6 +15,7 @@ import numpy as np
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
 from squnitary.emit.evidence import Evidence
+from squnitary.emit.planar import matmul
 
 Mask = Any  # (variables, rows) of bool, in NumPy or JAX
 
@@ -37,13 +38,18 @@ def is_concrete(tree: Any) -> bool:
 def answerable(circuits: Sequence[Circuit], evidence: Evidence, free: Mask) -> Mask:
     """(rows,): where no circuit needs its cross terms."""
     missing = jnp.isnan(evidence.values)
-    return ~jnp.concatenate([_blocked(circuit, missing, free) for circuit in circuits]).any(0)
+    blocked = jnp.zeros(missing.shape[1], bool)
+    for circuit in filter(witnesses, circuits):
+        blocked |= _blocked(circuit, missing, free).any(0)
+    return ~blocked
 
 
 def _blocked(circuit: Circuit, missing: Mask, free: Mask) -> Mask:
     """(sums, rows): where cross terms would be needed. `free` is missing and unrestricted."""
     _, scopes, able = _sums(circuit)
-    return (scopes @ missing.astype("float32") > 0) & (able @ free.astype("float32") == 0)
+    count: Any = np.matmul if isinstance(missing, np.ndarray) else matmul
+    integrated, available = missing.astype("float32"), free.astype("float32")
+    return (count(scopes, integrated) > 0) & (count(able, available) == 0)
 
 
 def require_answerable(

@@ -1,0 +1,59 @@
+"""Plans print, count their work, and stay short however large the circuit."""
+
+import jax
+import numpy as np
+import pytest
+import zoo
+
+import squnitary as sq
+
+QUERIES = ("log_prob", "log_norm", "log_marginal", "posterior", "sample", "complete")
+
+
+@zoo.each("tree", "hadamard", "free", "u2", "by hand", "curves")
+def test_every_plan_prints(model):
+    for query in QUERIES:
+        plan = model.explain(query, batch=100)
+        first, header, *loops, total = str(plan).splitlines()
+        assert first.startswith(f"{query} of ")
+        assert {"shape", "folds", "FLOPs"} <= set(header.split())
+        assert loops and all("→" in line for line in loops)
+        assert total.startswith("total: ") and plan.flops > 0 and plan.bytes > 0
+    assert str(model.plan) == str(model.explain("log_prob"))
+    assert model.plan._repr_svg_().startswith("<svg")
+
+
+def test_a_shared_mask_prunes_the_plan():
+    model = sq.compile(sq.regions.quad_tree(8, 8), sq.Categorical(8), width=8)
+    top = np.arange(64) < 32
+    half = model.explain("log_marginal", top)
+    assert "94 pruned, 94 pure, 2 mixed" in str(half)
+    assert half.flops < 0.6 * model.plan.flops < 0.1 * model.explain("log_marginal").flops
+    assert model.explain("log_marginal", top | True).flops == model.plan.flops
+    assert "190 pruned" in str(model.explain("log_marginal", top & False))
+
+
+def test_flops_count_the_weights_of_the_sums():
+    model = sq.compile(sq.regions.balanced_tree(4), sq.Categorical(3), width=3)
+    assert model.explain("log_prob", batch=10).flops == 10 * 8 * (2 * 3 * 9 + 9)
+
+
+def test_a_bad_request_for_a_plan_is_named():
+    model = zoo.get("hadamard")
+    with pytest.raises(ValueError, match="no query 'map'"):
+        model.explain("map")
+    with pytest.raises(ValueError, match="at least one row"):
+        model.explain("sample", batch=0)
+    with pytest.raises(ValueError, match="Only the plan of log_marginal"):
+        model.explain("posterior", np.ones(4, bool))
+
+
+@pytest.mark.parametrize("graph", [sq.regions.chain, sq.regions.balanced_tree])
+def test_the_program_does_not_grow_with_the_variables(graph):
+    def length(variables):
+        model = sq.compile(graph(variables), sq.Categorical(2), width=2, dtype="float32")
+        x, key = np.zeros((8, variables)), jax.random.key(0)
+        traced = jax.jit(lambda m, x: (m.log_prob(x), m.sample(key, 8))).trace(model, x)
+        return traced.lower().as_text().count("stablehlo.")
+
+    assert length(512) < 1.2 * length(32)
