@@ -1,8 +1,7 @@
 """The model that an experiment starts from."""
 
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -37,15 +36,10 @@ def new_model(given: config.Model, data: Dataset, key: jax.Array) -> sq.Model | 
 
 
 def saved_model(start: config.Start, key: jax.Array) -> sq.Model | sq.Mixture:
-    model = sq.load(Path(start.path).expanduser())
+    model = cast(Any, sq.load(Path(start.path).expanduser()))
     if start.grow is None:
         return model
-    grow = partial(sq.grow, width=start.grow, input_width=start.grow_inputs)
-    if not isinstance(model, sq.Mixture):
-        return grow(model, key=key)
-    parts = zip(model.components, jax.random.split(key, len(model.components)), strict=True)
-    grown = [grow(component, key=part) for component, part in parts]
-    return sq.Mixture(grown, model.probabilities)
+    return sq.grow(model, start.grow, input_width=start.grow_inputs, key=key)
 
 
 def _graph(given: config.Graph, data: Dataset) -> sq.regions.RegionGraph:

@@ -25,6 +25,22 @@ def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise ValueError(f"{path} is larger than a configuration may be, {MAX_BYTES:,} bytes.")
+    try:
+        config = _convert(text, path, overrides)
+    except ValueError as error:
+        raise ValueError(f"{error}{_invisible(text)}") from None
+    return msgspec.structs.replace(config, output=config.output or f"runs/{path.stem}")
+
+
+def dump(config: Config, path: Path) -> None:
+    yaml = _yaml()
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
+    with replacing(path) as temporary:
+        yaml.dump(msgspec.to_builtins(config), temporary)
+
+
+def _convert(text: bytes, path: Path, overrides: Sequence[str]) -> Config:
     document = _parse(text, str(path))
     if not isinstance(document, dict):
         raise ValueError(f"{path} must hold keys and values, such as `data: {{name: digits}}`.")
@@ -35,21 +51,23 @@ def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     # A section whose keys are all commented out reads as null.
     document = {key: value for key, value in document.items() if (key, value) != ("fit", None)}
     try:
-        config = msgspec.convert(document, Config)
+        return msgspec.convert(document, Config)
     except msgspec.ValidationError as error:
         place, problem = explain(error, document)
         origin = _blame(place, changed) or f"{path}, line {_line(text, place)}"
         problem += "" if problem.endswith("?") else "."
         raise ValueError(": ".join(filter(None, [origin, dotted(place), problem]))) from None
-    return msgspec.structs.replace(config, output=config.output or f"runs/{path.stem}")
 
 
-def dump(config: Config, path: Path) -> None:
-    yaml = _yaml()
-    yaml.default_flow_style = False
-    yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
-    with replacing(path) as temporary:
-        yaml.dump(msgspec.json.decode(msgspec.json.encode(config)), temporary)
+def _invisible(text: bytes) -> str:
+    """A hint about the first blank that looks like a space and is none to YAML."""
+    for number, line in enumerate(text.splitlines(), 1):
+        content = line.partition(b"#")[0]
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            return f" Line {number} has a no-break space: use a plain one."
+        if b"\t" in content:
+            return f" Line {number} has a tab: use spaces."
+    return ""
 
 
 def _yaml() -> YAML:
@@ -107,6 +125,7 @@ def _blame(place: Place, changed: list[tuple[Place, str]]) -> str | None:
 def _line(text: bytes, place: Place) -> int:
     """The line of the key at `place`, or of the nearest one above it that the file spells out."""
     node = _yaml().compose(text)
+    children: dict[str | int, Any]
     line = node.start_mark.line
     for step in place:
         if isinstance(node, MappingNode):

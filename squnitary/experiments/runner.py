@@ -1,7 +1,6 @@
 """An experiment from its configuration to its files."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from squnitary.experiments import config, folder
 from squnitary.experiments.config import Config
 from squnitary.experiments.datasets import Dataset, load_dataset
 from squnitary.experiments.models import new_model, saved_model
-from squnitary.training import Diverged, History, defaults, score
+from squnitary.training import Diverged, History, defaults, score, settings
 from squnitary.training.rows import stratify
 
 
@@ -72,23 +71,26 @@ def _prepare(experiment: Config, data: Dataset) -> tuple[Config, sq.Model | sq.M
         raise ValueError(
             f"The model has {model.num_variables} variables, but the data has {data.num_variables}."
         )
-    for part in filter(None, [data.train, data.validation, experiment.test and data.test]):
+    for part in filter(None, [data.train, data.validation, data.test if experiment.test else None]):
         stratify(part, model)  # bad data is refused now, not after hours of training
     fit = _resolve_fit(experiment.fit, model.unitary, len(data.train))
     return replace(experiment, fit=fit), model
 
 
 def _resolve_fit(fit: config.Fit, unitary: bool, rows: int) -> config.Fit:
-    optimizer = fit.optimizer or defaults.optimizers(unitary)[0]
-    batch_size = fit.batch_size or defaults.BATCH_SIZE
-    return replace(
-        fit,
-        epochs=defaults.epochs(math.ceil(rows / batch_size)) if fit.epochs is None else fit.epochs,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        learning_rate=fit.learning_rate or defaults.LEARNING_RATES[optimizer],
+    chosen = settings.resolve(
+        unitary=unitary,
+        rows=rows,
+        optimizer=fit.optimizer,
+        learning_rate=fit.learning_rate,
+        epochs=fit.epochs,
+        batch_size=fit.batch_size or defaults.BATCH_SIZE,
         patience=defaults.PATIENCE if fit.patience == "default" else fit.patience,
+        initialize=fit.initialize,
+        seed=(),
     )
+    names = "epochs", "batch_size", "optimizer", "learning_rate", "patience"
+    return replace(fit, **{name: getattr(chosen, name) for name in names})
 
 
 def _fit(
@@ -116,7 +118,7 @@ def _metrics(
 ) -> dict[str, Any]:
     last, test = history.epochs[-1], data.test if experiment.test else None
     return {
-        "parameters": sum(weight.size for weight in jax.tree.leaves(model)),
+        "parameters": model.num_parameters,
         "seed": experiment.seed,
         "start": history.start,
         "epochs": len(history.epochs) - 1,

@@ -64,9 +64,12 @@ def explain(error: msgspec.ValidationError, document: Any) -> tuple[Place, str]:
     value = _value(document, place)
     if not isinstance(value, dict | list | None) and repr(value) not in message:
         message += f" (the value is {repr(value)[:80]})"
+    message = message[0].lower() + message[1:]
     if isinstance(value, str) and value in known.get(f"{prefix}kind", ()):
         return place, f"{message}. Write {{kind: {value}}}"
-    return place, message[0].lower() + message[1:] + _choices(known.get(section, []))
+    if isinstance(value, str) and "got str" in message and re.fullmatch(r"[-+.\de]*\d", value):
+        return place, f"{message}. Write the number without quotes"
+    return place, message + _choices(known.get(section, []))
 
 
 def _unknown(key: str, prefix: str, section: dict[str, Any]) -> str:

@@ -1,0 +1,145 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import oracle
+import pytest
+
+import squnitary as sq
+from squnitary.experiments import load, run
+from squnitary.training import Diverged, defaults
+
+ROWS = np.random.default_rng(0).integers(0, 2, (400, 2)).cumsum(axis=1)
+EXPERIMENT = """
+data: {path: rows.npz}
+model: {width: 2}
+fit: {epochs: 4, batch_size: 32, initialize: false, patience: null, progress: false}
+output: out
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    np.savez(tmp_path / "rows.npz", train=ROWS[:300], test=ROWS[300:])
+    (tmp_path / "run.yaml").write_text(EXPERIMENT)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def command(tmp_path_factory):
+    """Starts `squnitary train run.yaml` in a process of its own, and reaps it afterwards."""
+    processes, cache = [], tmp_path_factory.getbasetemp() / "cache"
+
+    def command(*overrides, **variables):
+        arguments = [sys.executable, "-m", "squnitary", "train", "run.yaml", *overrides]
+        environment = os.environ | {"SQUNITARY_CACHE": str(cache), "JAX_PLATFORMS": "cpu"}
+        processes.append(subprocess.Popen(arguments, env=environment | variables))
+        return processes[-1]
+
+    yield command
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def train(*overrides, **options):
+    return run(load("run.yaml", overrides), **options)
+
+
+def test_a_run_writes_its_files_and_true_figures(folder):
+    metrics = train("seed=3")
+    assert json.loads((folder / "out/metrics.json").read_text()) == metrics
+    model = sq.load("out/model.npz")
+    amplitudes = oracle.amplitude(model.circuit, model.layer_weights(), ROWS[300:])
+    nats = -2 * np.log(np.abs(amplitudes)).mean()
+    assert metrics["test"]["nats"] == pytest.approx(nats, rel=1e-5)
+    assert metrics["test"]["bits_per_dimension"] == pytest.approx(nats / np.log(4), rel=1e-5)
+    assert [metrics[part]["rows"] for part in ("train", "validation", "test")] == [270, 30, 100]
+    assert (metrics["seed"], metrics["parameters"]) == (3, model.num_parameters)
+    assert (folder / "out/curve.png").read_bytes().startswith(b"\x89PNG")
+    again = run(load("out/resolved.yaml", ["output=again"]))
+    assert again["curve"] == metrics["curve"]
+
+
+def test_test_figures_can_wait_until_after_tuning():
+    tuned = train("test=false")
+    final = train()
+    assert tuned["test"] is None and final["test"]["rows"] == 100
+    assert final["cpu_seconds"] == tuned["cpu_seconds"]  # read from the checkpoint
+
+
+def test_another_run_is_not_overwritten_without_being_asked(folder):
+    train()
+    before = {path: path.read_bytes() for path in (folder / "out").iterdir()}
+    with pytest.raises(ValueError, match="holds another run: its fit.epochs is 4, not 5"):
+        train("fit.epochs=5")
+    assert {path: path.read_bytes() for path in before} == before
+    assert train("fit.epochs=5", restart=True)["epochs"] == 5
+
+
+def test_a_saved_model_is_grown_and_trained_on():
+    first = train()
+    grown = train("model=null", "start={path: out/model.npz, grow: 3}", "output=grown")
+    assert grown["parameters"] > first["parameters"]
+    start = grown["curve"]["validation_nats"][0]
+    assert start == pytest.approx(first["validation"]["nats"], rel=1e-4)
+
+
+def test_a_diverging_run_leaves_its_last_good_model(monkeypatch):
+    monkeypatch.setattr(defaults, "schedule", lambda steps, _: np.where(steps < 12, 1, np.nan))
+    with pytest.raises(Diverged, match="last_good_model.npz"):
+        train()
+    assert sq.load("out/last_good_model.npz").log_norm() == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ("model.basis={kind: categorical, states: 2}", r"Row \d+ of the training data"),
+        ("model.graph.kind=quad_tree", "Give data.shape"),
+        ("data.rows=301", "only 300 rows"),
+        ("fit.optimizer=adam", "cannot train unitary weights"),
+        ("fit.learning_rate=.inf", "positive number"),
+        ("mesh.rows=64", "JAX sees"),
+    ],
+)
+def test_impossible_experiments_are_refused_before_anything_is_written(folder, override, message):
+    with pytest.raises(ValueError, match=message):
+        train(override)
+    assert not (folder / "out").exists()
+
+
+def test_a_killed_process_resumes_to_the_same_result(folder, command):
+    process = command("fit.epochs=150")
+    while not (folder / "out/checkpoint.npz").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    assert process.wait() != 0 and not (folder / "out/model.npz").exists()
+    resumed, whole = train("fit.epochs=150"), train("fit.epochs=150", "output=whole")
+    assert (resumed["curve"], resumed["test"]) == (whole["curve"], whole["test"])
+
+
+def test_two_processes_give_the_single_device_result(folder, command):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [
+        command(
+            "mesh={rows: 2, folds: 2}",
+            f"mesh.distributed={{coordinator: '{address}', processes: 2, process: {process}}}",
+            JAX_NUM_CPU_DEVICES="2",
+            JAX_COORDINATOR_BIND_ADDRESS=address,
+            no_proxy="127.0.0.1",
+        )
+        for process in range(2)
+    ]
+    assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    shared, alone = json.loads((folder / "out/metrics.json").read_text()), train("output=alone")
+    assert shared["curve"]["train_nats"] == pytest.approx(alone["curve"]["train_nats"], rel=1e-4)
+    assert train()["test"] == pytest.approx(alone["test"], rel=1e-4)  # from their checkpoint
