@@ -18,7 +18,7 @@ def independent_bits(train: np.ndarray, test: np.ndarray) -> float:
     return -np.log2(probabilities[np.arange(train.shape[1]), test]).mean()
 
 
-def show(images: np.ndarray) -> None:
+def show(images: np.ndarray | jax.Array) -> None:
     shades = SHADES[np.asarray(images, int) * len(SHADES) // LEVELS].reshape(-1, 8, 8)
     for line in shades.transpose(1, 0, 2):
         print("  " + "   ".join("".join(row) for row in line).rstrip())

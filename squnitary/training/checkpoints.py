@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 
@@ -150,7 +151,7 @@ class Checkpoint:
 
 
 def _is_key(leaf: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _without_keys(tree: Any) -> Any:
@@ -168,7 +169,7 @@ def _describe(model: Model | Mixture) -> str:
 
 def _glimpse(model: Any) -> list[float]:
     """A few weights. Unlike a hash, they still match after another machine's rounding."""
-    flat = (np.asarray(weight).ravel() for weight in jax.tree.leaves(model))
+    flat: list[Any] = [np.ravel(np.asarray(weight)) for weight in jax.tree.leaves(model)]
     return [float(value) for row in flat for value in row[:: len(row) // 16 + 1].real]
 
 

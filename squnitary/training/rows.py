@@ -61,7 +61,7 @@ class Rows:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for block in self.blocks():
-            digest.update(np.ascontiguousarray(block.read()))
+            digest.update(block.read().tobytes())
         return f"{len(self)} rows of {self.source.dtype} with hash {digest.hexdigest()[:16]}"
 
 

@@ -115,12 +115,12 @@ class Run:
         position, devices = self.position, self._devices
         model = projected(devices, self._state[0])
         train = score_strata(model, self._sample, devices)
-        validation = self._validation and score_strata(model, self._validation, devices)
+        validation = score_strata(model, self._validation, devices) if self._validation else None
         if not math.isfinite(train.nats):
             self._diverge(f"The loss is {train.nats} after step {position.step}.")
         self._tick()
         times = position.seconds, position.cpu_seconds
-        epoch = Epoch(position.step, train, validation or None, position.skipped, *times)
+        epoch = Epoch(position.step, train, validation, position.skipped, *times)
         if position.history.record(epoch):
             self._best = model
         position.skipped = 0

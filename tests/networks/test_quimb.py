@@ -1,5 +1,6 @@
 import importlib
 import math
+import os
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ from structured import normalised, state, unitary_model
 import squnitary as sq
 from squnitary.networks import entanglement, from_quimb, overlap, to_quimb
 
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")  # quimb compiles for longer than it would run
 qtn = pytest.importorskip("quimb.tensor")
 pytestmark = pytest.mark.usefixtures("x64")
 

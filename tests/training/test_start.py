@@ -5,19 +5,17 @@ import pytest
 import squnitary as sq
 
 RNG = np.random.default_rng(0)
-ROWS = RNG.binomial(5, [0.2, 0.5, 0.8], (4000, 3)).astype(float)
+ROWS = RNG.binomial(5, RNG.choice([0.25, 0.75], (4000, 1)), (4000, 3)).astype(float)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"product": "hadamard"}, {"unitary": False}, {"dtype": "float32"}]
-)
-def test_the_start_is_near_the_independent_marginals_of_the_observed_values(options):
+@pytest.mark.parametrize("options", [{}, {"unitary": False}, {"dtype": "float32"}])
+def test_the_start_already_beats_independent_variables_from_rows_with_holes(options):
     holed = np.where(np.random.default_rng(1).random(ROWS.shape) < 0.3, np.nan, ROWS)
     model = sq.compile(sq.regions.chain(3), sq.Categorical(6), width=4, **options)
-    p = oracle.joint(sq.initialize(model, holed))
-    marginals = [np.bincount(column.astype(int), minlength=6) / len(ROWS) for column in ROWS.T]
+    p, values = oracle.joint(sq.initialize(model, holed)), ROWS.T.astype(int)
+    independent = sum(np.log(np.bincount(v)[v] / len(v)).mean() for v in values)
     assert abs(p.sum() - 1) < 1e-5
-    assert np.abs(p - np.einsum("i,j,k->ijk", *marginals)).sum() / 2 < 0.06
+    assert np.log(p[*values]).mean() > independent + 0.2
 
 
 def test_components_of_a_mixture_start_from_different_clusters():

@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import squnitary as sq
+from squnitary.training import checkpoints, run
+
+
+def assert_same(result, expected):
+    assert result[1] == expected[1]
+    jax.tree.map(np.testing.assert_array_equal, result[0].weights, expected[0].weights)
+
+
+@pytest.mark.parametrize("dispatches", range(6))
+def test_a_run_stopped_anywhere_resumes_to_the_same_bits(fit, interrupt, tmp_path, dispatches):
+    path = tmp_path / "new folder" / "checkpoint"
+    interrupt(dispatches, checkpoint=path)
+    assert_same(fit(checkpoint=path), fit())
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_finished_run_takes_no_more_steps(fit, tmp_path, monkeypatch):
+    first = fit(checkpoint=tmp_path / "c.npz")
+    monkeypatch.delattr(run.Run, "_dispatch")
+    assert_same(fit(checkpoint=tmp_path / "c.npz"), first)
+
+
+def test_an_optimiser_of_the_users_resumes_with_its_random_key(fit, interrupt, tmp_path):
+    optimizer = optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(0)), sq.landing(0.05))
+    interrupt(1, checkpoint=tmp_path / "c.npz", optimizer=optimizer)
+    resumed = fit(checkpoint=tmp_path / "c.npz", optimizer=optimizer)
+    assert_same(resumed, fit(optimizer=optimizer))
+    assert resumed[1].train[-1] < resumed[1].train[0] - 1
+
+
+def test_the_checkpoint_of_another_run_is_refused_and_kept(fit, model, rows, tmp_path):
+    path = tmp_path / "c.npz"
+    fit(checkpoint=path)
+    saved = path.read_bytes()
+    graph, basis = sq.regions.balanced_tree(4), sq.Categorical(3)
+    for options, message in [
+        ({"epochs": 4}, "its epochs is 3, not 4"),
+        ({"learning_rate": 0.011}, "its learning_rate"),
+        ({"optimizer": "landing"}, "its optimizer is landing_pc, not landing"),
+        ({"key": jax.random.key(5)}, "its key"),
+        ({"train": rows[1:601]}, "its training data"),
+        ({"validation": False}, "its validation data"),
+        ({"model": sq.compile(graph, basis, width=2, key=jax.random.key(0))}, "its model"),
+        ({"model": jax.tree.map(np.negative, model)}, "started from other weights"),
+    ]:
+        with pytest.raises(ValueError, match=f"another run: .*{message}"):
+            fit(checkpoint=path, **options)
+    assert path.read_bytes() == saved
+
+
+def test_damaged_foreign_and_newer_files_are_named(fit, model, tmp_path, monkeypatch):
+    path = tmp_path / "c.npz"
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "VERSION", 99)
+        fit(checkpoint=path)
+    with pytest.raises(ValueError, match="format 99"):
+        fit(checkpoint=path)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(ValueError, match="damaged, or is not a squnitary checkpoint"):
+        fit(checkpoint=path)
+    sq.save(model, path)
+    with pytest.raises(ValueError, match="not a squnitary checkpoint"):
+        fit(checkpoint=path)
