@@ -67,9 +67,10 @@ def term(
 
 
 def total(terms: list[Density]) -> Density:
-    """Cross terms vanish where a witness is integrated out, and all stay where nothing is."""
-    if len(terms) == 1:
-        return terms[0]
+    """Cross terms vanish where a witness is integrated out, and all stay where nothing is.
+
+    Where nothing is missing, R is rebuilt from ℓ, which loses half as many digits near a zero.
+    """
     whole = pure(sum((t.vector for t in terms[1:]), terms[0].vector))
     observed = jnp.stack([t.vector != 0 for t in terms]).any((0, -1))[..., None, None]
     return Density(jnp.where(observed, whole.matrix, sum(t.matrix for t in terms)), whole.vector)

@@ -7,7 +7,7 @@ The derivative is the same loops run backwards. It keeps only the slots and reco
 where differentiating the scans would store every product and copy the slots at every step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -121,7 +121,7 @@ def backward(
     sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots, seeds: dict[int, Value]
 ) -> tuple[list[Array], Evidence, dict[int, Value]]:
     """Pull cotangents of the slots' values back to the weights, the evidence and every slot."""
-    algebra = _algebra(sweep)
+    algebra, bound = _algebra(sweep), _bound(sweep, slots, seeds)
 
     def retreat(stage: Stage, found: tuple[Any, ...], step: _Step) -> tuple[tuple[Any, ...], None]:
         to_weight, to_evidence, to_slots = found
@@ -132,7 +132,7 @@ def backward(
             return _combine(algebra, *_terms(sweep, stage, step, slots, weight, operands), exponent)
 
         _, pull = jax.vjp(node, *_fetch(stage, step, weights, evidence, slots))
-        weight, operands = pull(take(to_slots[width], step.result))
+        weight, operands = pull(bound(take(to_slots[width], step.result)))
         if isinstance(stage.shape, InputShape):
             to_evidence = _add(to_evidence, step.variable, operands)
         else:
@@ -166,6 +166,20 @@ def _run_backward(sweep: Sweep, saved: Any, cotangent: Slots) -> tuple[Any, ...]
 
 
 run.defvjp(_run_forward, _run_backward)
+
+
+def _bound(sweep: Sweep, slots: Slots, seeds: dict[int, Value]) -> Callable[[Value], Value]:
+    """Shorten each row's cotangent to `clip` times the root's. All values are near unit scale."""
+    if sweep.clip is None:
+        return lambda cotangent: cotangent
+    seed, _ = read(sweep, slots._replace(values=seeds), [sweep.folded.root])
+    limit = sweep.clip * vectors.magnitude(seed)
+
+    def bound(cotangent: Array) -> Array:
+        size = vectors.magnitude(cotangent)
+        return vectors.scale(cotangent, jnp.where(size > limit, limit / size, 1))
+
+    return bound
 
 
 def _algebra(sweep: Sweep) -> ModuleType:

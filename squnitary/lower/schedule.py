@@ -54,6 +54,7 @@ class Sweep:
     given: tuple[int, ...]  # nodes that the sweep reads but does not compute
     slots: dict[int, int]
     counts: dict[int, int]  # width -> number of slots
+    clip: float | None = None  # bounds the cotangents of the backward pass: see `log_prob`
 
 
 def schedule(

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from squnitary.models.distribution import Distribution
 
 
-@partial(jax.jit, static_argnames="observed")
-def log_marginal(model: "Distribution", part: Request, observed: tuple[bool, ...] | None) -> Array:
+@partial(jax.jit, static_argnames=("observed", "clip"))
+def log_marginal(
+    model: "Distribution", part: Request, observed: tuple[bool, ...] | None, clip: float | None
+) -> Array:
     evidence, _, valid = _evidence(model, part)
-    return jnp.where(valid, _log_evidence(model, evidence, observed), jnp.nan)
+    return jnp.where(valid, _log_evidence(model, evidence, observed, clip), jnp.nan)
 
 
 @jax.jit
@@ -94,9 +96,12 @@ def _evidence(model: "Distribution", part: Request) -> tuple[Evidence, Array, Ar
 
 
 def _log_evidence(
-    model: "Distribution", evidence: Evidence, observed: tuple[bool, ...] | None
+    model: "Distribution",
+    evidence: Evidence,
+    observed: tuple[bool, ...] | None,
+    clip: float | None = None,
 ) -> Array:
-    found = model._each(lambda program: marginal.log_marginal(program, evidence, observed))
+    found = model._each(lambda program: marginal.log_marginal(program, evidence, observed, clip))
     return log_sum(jnp.concatenate([w[:, None] + logs for w, logs in found]))
 
 

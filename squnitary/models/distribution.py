@@ -60,9 +60,18 @@ class Distribution(eqx.Module):
     def dtype(self) -> jnp.dtype:
         return jax.tree.leaves(self)[0].dtype
 
-    def log_prob(self, x: ArrayLike) -> Array:
-        """log p(x), in nats. An impossible row gives −inf and adds nothing to a gradient."""
-        return self.log_marginal(x, True)
+    def log_prob(self, x: ArrayLike, *, clip: float | None = None) -> Array:
+        """log p(x), in nats. An impossible row gives −inf and adds nothing to a gradient.
+
+        `clip` changes only the gradient, for training. A row that nearly cancels in some layer has
+        a huge gradient below that layer, which drowns the other rows. With `clip`, no layer gets
+        more than that multiple of what the root gets from the row.
+        """
+        if clip is not None and not clip >= 1:
+            raise ValueError(
+                f"clip must be at least 1, or None for the exact gradient, not {clip}."
+            )
+        return _unbatch(self._log_marginal(request(self._circuits[0], x, True), True, clip), x)
 
     def log_norm(self) -> Array:
         """log Z, computed from the weights. For a unitary model it shows the drift from 0.
@@ -180,7 +189,7 @@ class Distribution(eqx.Module):
             validate(self._circuits, part, start)
             yield start, part
 
-    def _log_marginal(self, whole: Request, shared: bool) -> Array:
+    def _log_marginal(self, whole: Request, shared: bool, clip: float | None = None) -> Array:
         known = None
         if whole.lower is None and whole.allowed is None:
             if shared and is_concrete(whole.observed):
@@ -191,7 +200,7 @@ class Distribution(eqx.Module):
         for _, part in self._checked(whole):
             if results:  # let the device catch up, or every chunk would be in memory at once
                 jax.block_until_ready(results[-1])
-            results.append(answers.log_marginal(self, part, known))
+            results.append(answers.log_marginal(self, part, known, clip))
         return jnp.concatenate(results) if len(results) > 1 else results[0]
 
 

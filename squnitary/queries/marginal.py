@@ -1,6 +1,7 @@
 """The probability of evidence: complete rows, one shared mask, or a mask and events per row."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,7 +25,12 @@ from squnitary.queries.program import (
 )
 
 
-def log_marginal(program: Program, evidence: Evidence, observed: tuple[bool, ...] | None) -> Array:
+def log_marginal(
+    program: Program,
+    evidence: Evidence,
+    observed: tuple[bool, ...] | None,
+    clip: float | None = None,
+) -> Array:
     """`observed` is the mask if it is shared and known now. Otherwise NaN marks what is missing."""
     batch = evidence.values.shape[1]
     if observed is not None and not any(observed):
@@ -38,7 +44,7 @@ def log_marginal(program: Program, evidence: Evidence, observed: tuple[bool, ...
 
     def block(part: Evidence) -> Array:
         if lowered.vectors is None or lowered.densities is None:
-            only = lowered.vectors or lowered.densities
+            only = replace(lowered.vectors, clip=clip) if lowered.vectors else lowered.densities
             [root] = sweep.results(only, ((lowered.folded.root,),), weights, part)
             return log_mass(*mass(*root))
         given = _boundary(lowered, weights, part, grams)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 # The peak of the schedule below, for each named optimiser.
-LEARNING_RATES = {"landing_pc": 0.15, "landing": 0.05, "retraction": 0.15, "adam": 0.01}
+LEARNING_RATES = {"landing_pc": 0.1, "landing": 0.05, "retraction": 0.1, "adam": 0.01}
 WARMUP_SHARE = 0.02
+CLIP = 4.0
 
 BATCH_SIZE = 256
 TARGET_STEPS = 2000

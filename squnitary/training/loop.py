@@ -33,6 +33,7 @@ def fit(
     batch_size: int = defaults.BATCH_SIZE,
     learning_rate: float | optax.Schedule | None = None,
     optimizer: str | optax.GradientTransformation | None = None,
+    clip: float | None = defaults.CLIP,
     patience: int | None = defaults.PATIENCE,
     initialize: bool | Literal["auto"] = "auto",
     progress: bool = True,
@@ -53,6 +54,7 @@ def fit(
         learning_rate: The peak of the default schedule, or a schedule of your own.
         optimizer: "landing_pc" (the default), "landing" or "retraction" for unitary weights,
             "adam" for free ones, or an optax transformation, which gets `jax.grad`'s output as is.
+        clip: Bounds the gradient of a complete row of a unitary model, as in `log_prob`.
         patience: Stop after this many epochs without a better validation score. None: never.
         initialize: Whether to restart the weights from the data with `sq.initialize`. "auto" does
             so unless the given model is better on a sample of the training rows.
@@ -74,11 +76,12 @@ def fit(
         learning_rate=learning_rate,
         epochs=epochs,
         batch_size=batch_size,
+        clip=clip,
         patience=patience,
         initialize=initialize,
         seed=seed,
     )
-    stepper = Stepper(settings.optimizer, mesh)
+    stepper = Stepper(settings.optimizer, mesh, settings.clip)
     run = Run(model, rows, held_out, settings, stepper)
     file = None if checkpoint is None else run.checkpoint(Path(checkpoint))
     if file and file.exists():

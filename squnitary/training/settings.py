@@ -19,6 +19,7 @@ class Settings:
     epochs: int
     batch_size: int
     steps_per_epoch: int
+    clip: float | None
     patience: int | None
     initialize: bool | Literal["auto"]
     seed: tuple[int, ...]
@@ -44,6 +45,7 @@ class Settings:
             "epochs": str(self.epochs),
             "batch_size": str(self.batch_size),
             "learning_rate": f"the schedule {', '.join(f'{rate:.4g}' for rate in rates)}",
+            "clip": str(self.clip),
             "patience": str(self.patience),
             "initialize": str(self.initialize),
             "key": "".join(f"{word:08x}" for word in self.seed),
@@ -65,6 +67,7 @@ def resolve(
     learning_rate: Any,
     epochs: int | None,
     batch_size: int,
+    clip: float | None,
     patience: int | None,
     initialize: Any,
     seed: tuple[int, ...],
@@ -80,7 +83,7 @@ def resolve(
     optimizer = _optimizer(optimizer, unitary)
     rate = _learning_rate(learning_rate, optimizer)
     return Settings(
-        optimizer, rate, epochs, batch_size, steps_per_epoch, patience, initialize, seed
+        optimizer, rate, epochs, batch_size, steps_per_epoch, clip, patience, initialize, seed
     )
 
 

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from squnitary import optim
+from squnitary.training import defaults
 from squnitary.training.batches import Batch
 from squnitary.training.devices import Devices
 
@@ -38,6 +39,7 @@ class Stepper:
 
     optimizer: str | optax.GradientTransformation
     mesh: Mesh | None = None
+    clip: float | None = defaults.CLIP
 
     @property
     def devices(self) -> Devices:
@@ -92,7 +94,8 @@ def run_steps(
     def step(index: jax.Array, carry: Any) -> Any:
         (model, moments), losses, skipped = carry
         rows = jax.tree.map(lambda array: array[index], (complete, incomplete))
-        (loss, zeros), grads = jax.value_and_grad(_loss, has_aux=True)(model, *rows)
+        loss_of = jax.value_and_grad(_loss, has_aux=True)
+        (loss, zeros), grads = loss_of(model, *rows, stepper.clip if model.unitary else None)
         grads = stepper.devices.constrain(grads, model)
         updates, moments = stepper.transformation(rates[index]).update(
             grads, moments, model, value=loss, grad=grads, value_fn=lambda m: _loss(m, *rows)[0]
@@ -105,9 +108,11 @@ def run_steps(
     return stepper.devices.constrain(state, state[0]), losses, skipped
 
 
-def _loss(model: Any, complete: Batch | None, incomplete: Batch | None) -> tuple[Any, Any]:
+def _loss(
+    model: Any, complete: Batch | None, incomplete: Batch | None, clip: float | None = None
+) -> tuple[Any, Any]:
     """The mean negative log-likelihood of the possible rows, and the number of the others."""
-    queries = (model.log_prob, complete), (model.log_marginal, incomplete)
+    queries = (partial(model.log_prob, clip=clip), complete), (model.log_marginal, incomplete)
     total, possible, impossible = 0.0, 0, 0
     for query, batch in queries:
         if batch is not None:
