@@ -67,7 +67,7 @@ def resolve(
     learning_rate: Any,
     epochs: int | None,
     batch_size: int,
-    clip: float | None,
+    clip: float | None = defaults.CLIP,
     patience: int | None,
     initialize: Any,
     seed: tuple[int, ...],
