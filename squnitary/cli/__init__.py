@@ -17,9 +17,7 @@ PIPE_CLOSED = 141
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's error becomes a line on stderr."""
     try:
-        options = _parser().parse_args(arguments)
-        status = options.run(options)
-        sys.stdout.flush()
+        return _run(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -31,7 +29,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"squnitary: {_describe(error)}", file=sys.stderr)
         return 1
-    return status or 0
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        parser = _parser()
+        options, rest = parser.parse_known_args(arguments)
+        # argparse ends a list of positional arguments at the first flag.
+        if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:
+            options.overrides = [*options.overrides, *rest]
+        return options.run(options) or 0
+    finally:
+        sys.stdout.flush()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,0 +1,174 @@
+"""The scikit-learn interface."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, DensityMixin, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from squnitary.tables.learning import fit_table
+from squnitary.tables.model import TableModel
+from squnitary.tables.reading import with_text_names
+
+
+class _TableEstimator(BaseEstimator):
+    model_: TableModel
+
+    def __init__(
+        self,
+        *,
+        width: int | None = None,
+        components: int | None = None,
+        epochs: int | None = None,
+        types: Mapping[Any, str] | None = None,
+        drop: Collection[Any] = (),
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.width, self.components, self.epochs = width, components, epochs
+        self.types, self.drop = types, drop
+        self.random_state, self.verbose = random_state, verbose
+
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
+        """Learn the table. Settings are chosen on `validation`, or else on held-out rows of X."""
+        frame = self._frame(X, fitting=True)
+        self._names = list(frame.columns)
+        self.model_ = fit_table(
+            frame,
+            validation=None if validation is None else self._frame(validation),
+            types={str(name): kind for name, kind in (self.types or {}).items()},
+            drop=[self.drop] if isinstance(self.drop, str) else [str(name) for name in self.drop],
+            width=self.width,
+            components=self.components,
+            epochs=self.epochs,
+            seed=_seed(self.random_state),
+            progress=self.verbose,
+        )
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _frame(self, X: Any, fitting: bool = False) -> pd.DataFrame:
+        """X with the model's column names. A frame with names may have its columns in any order."""
+        if isinstance(X, pd.DataFrame):
+            if not fitting and hasattr(self, "feature_names_in_"):
+                return X
+            frame = X
+        else:
+            as_objects = isinstance(X, list) and np.asarray(X).dtype.kind == "U"
+            dtype: Any = object if as_objects else None
+            frame = pd.DataFrame(check_array(X, dtype=dtype, ensure_all_finite="allow-nan"))  # pyright: ignore[reportArgumentType]
+            frame = frame.set_axis(getattr(X, "columns", frame.columns), axis=1)
+        validate_data(self, frame, reset=fitting, skip_check_array=True)  # pyright: ignore[reportArgumentType]
+        if fitting:
+            return with_text_names(frame)
+        return frame.set_axis(self._names, axis=1)
+
+
+class DensityEstimator(DensityMixin, _TableEstimator):
+    """The joint distribution of a table with mixed columns and missing values.
+
+    Args:
+        width: The circuit's width. None chooses it.
+        components: The number of circuits in the mixture. None chooses it.
+        epochs: The most passes over the rows. None chooses it.
+        types: Overrides the inferred kind of some columns, by name or, in an array, by position:
+            "categorical", "boolean", "integer", "continuous" or "date".
+        drop: Columns to leave out of the model.
+        random_state: Seeds the split, the start and the order of the rows.
+        verbose: Print the columns and the progress to standard error.
+
+    Attributes:
+        model_: The fitted `TableModel`, which answers queries and can be saved.
+    """
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """The log-likelihood of each row's observed cells."""
+        check_is_fitted(self)
+        frame = self._frame(X)
+        return self.model_.log_prob(frame)
+
+    def score(self, X: Any, y: Any = None) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """The mean log-likelihood of a row."""
+        return float(self.score_samples(X).mean())
+
+    def sample(
+        self, n_samples: int = 1, given: Mapping[Any, Any] | None = None, random_state: Any = None
+    ) -> Any:
+        """New rows: a data frame if the columns had names, and otherwise an array.
+
+        `given` maps a column to a value or to a (low, high) range. In an array, a column that is
+        not modelled is NaN.
+        """
+        check_is_fitted(self)
+        given = {str(name): value for name, value in (given or {}).items()}
+        frame = self.model_.sample(n_samples, given, _seed(random_state))
+        if hasattr(self, "feature_names_in_"):
+            return frame
+        return frame.reindex(columns=self._names).to_numpy()
+
+
+class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
+    """Fills each hole from its exact distribution given the rest of its row.
+
+    A data frame comes back as a data frame with the same types, and an array as an array.
+
+    Args:
+        method: "mean" or "median", which give a category its likeliest label, or "draw".
+
+    The other arguments and `model_` are those of `DensityEstimator`.
+    """
+
+    def __init__(
+        self,
+        *,
+        method: Literal["mean", "median", "draw"] = "mean",
+        width: int | None = None,
+        components: int | None = None,
+        epochs: int | None = None,
+        types: Mapping[Any, str] | None = None,
+        drop: Collection[Any] = (),
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.method: Literal["mean", "median", "draw"] = method
+        super().__init__(
+            width=width,
+            components=components,
+            epochs=epochs,
+            types=types,
+            drop=drop,
+            random_state=random_state,
+            verbose=verbose,
+        )
+
+    def transform(self, X: Any) -> Any:
+        check_is_fitted(self)
+        frame = self._frame(X)
+        result = self.model_.impute(frame, self.method, _seed(self.random_state))
+        if not isinstance(X, pd.DataFrame):
+            return result.to_numpy()
+        if hasattr(self, "feature_names_in_"):  # later steps of a pipeline go by position
+            return result.reindex(columns=self.get_feature_names_out())
+        return result.set_axis(X.columns, axis=1)
+
+    def intervals(self, X: Any, level: float = 0.9) -> pd.DataFrame:
+        """Central intervals for the holes: see `TableModel.intervals`."""
+        check_is_fitted(self)
+        frame = self._frame(X)
+        return self.model_.intervals(frame, level)
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31 - 1))

@@ -1,0 +1,125 @@
+"""Fitting one mixture of circuits by expectation maximisation, a component at a time.
+
+Each component trains only on the rows that it is responsible for. So a step costs the same however
+many components there are, and all of them share one compiled program.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from squnitary.bases import Categorical
+from squnitary.circuit import Circuit, Input, build
+from squnitary.models import Model, compile
+from squnitary.regions import RegionGraph
+from squnitary.tables import padding
+from squnitary.tables.kernels import Kernels
+from squnitary.tables.rows import Rows
+from squnitary.training import initialize
+
+ROUNDS = 4
+# The noise on ordered cells, and the learning rate: short steps stay near the smooth start.
+SMOOTHING = {"light": (0.1, 0.04), "medium": (0.3, 0.025), "heavy": (0.6, 0.015)}
+_START_ROWS, _START_NOISE = 2000, 0.6
+_NEGLIGIBLE = 1e-5  # a component is not asked again about a row of which its share is less
+_MOST_STEPS = 256  # whose rows are drawn at once
+
+
+class Setting(NamedTuple):
+    width: int
+    components: int
+    smoothing: str
+
+    def __str__(self) -> str:
+        return f"{self.components} of width {self.width}, {self.smoothing} smoothing"
+
+
+class Candidate(NamedTuple):
+    """A mixture of padded circuits."""
+
+    components: list[Model]
+    shares: np.ndarray
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What the candidates for one table have in common."""
+
+    graph: RegionGraph
+    states: tuple[int, ...]
+    width: int  # the largest
+    kernels: Kernels
+    rng: np.random.Generator
+
+    def circuit(self, width: int) -> Circuit:
+        return build(self.graph, [Categorical(count) for count in self.states], width=width)
+
+    def independent(self, rows: Rows) -> Candidate:
+        """The product of the columns' own distributions, which is nowhere near zero."""
+        circuit = self.circuit(1)
+        weights = {index: np.ones((1, 1)) for index in circuit.weight_shapes}
+        for index, layer in enumerate(circuit.layers):
+            if isinstance(layer, Input):
+                weights[index] = np.sqrt(rows.columns[layer.variable].masses)[None]
+        model = Model.from_layer_weights(circuit, weights, dtype="complex64")
+        return Candidate([padding.pad(model, self._outer)], np.ones(1))
+
+    def fit(self, rows: Rows, setting: Setting, steps: int) -> Candidate:
+        """Start each component from a cluster of the rows, and give it `steps` steps."""
+        members = rows.clusters(setting.components, self.rng)
+        members = members[members.any(axis=1)]
+        blank, components = compile(self.circuit(setting.width)), []
+        for weights in members:
+            sample = rows.draw(weights, _START_ROWS, _START_NOISE, self.rng)
+            key = jax.random.key(self.rng.integers(2**31))
+            components.append(padding.pad(initialize(blank, sample, key=key), self._outer))
+        noise, rate = SMOOTHING[setting.smoothing]
+        candidate = Candidate(components, members.mean(axis=1))
+        rounds = np.array_split(np.linspace(rate, 0, steps, endpoint=False), ROUNDS)
+        for number, rates in enumerate(rounds[:steps]):
+            if number:
+                members = self._responsibilities(candidate, rows, members if number > 1 else None)
+            candidate = self._improve(candidate, rows, members, noise, rates)
+        return candidate
+
+    def refit(self, candidate: Candidate, rows: Rows, setting: Setting, steps: int) -> Candidate:
+        """One more round, for when the validation rows have done their work and can be learned."""
+        noise, rate = SMOOTHING[setting.smoothing]
+        rates = np.linspace(rate / 2, 0, steps // 3, endpoint=False)
+        members = self._responsibilities(candidate, rows, None)
+        return self._improve(candidate, rows, members, noise, rates)
+
+    def score(self, candidate: Candidate, states: np.ndarray) -> np.ndarray:
+        logs = [self.kernels.score(component, states) for component in candidate.components]
+        return np.asarray(logsumexp(logs, axis=0, b=candidate.shares[:, None]))
+
+    @cached_property
+    def _outer(self) -> Circuit:
+        return padding.uniform(self.circuit(self.width))
+
+    def _responsibilities(
+        self, candidate: Candidate, rows: Rows, before: np.ndarray | None
+    ) -> np.ndarray:
+        logs = np.full((len(candidate.shares), len(rows)), -np.inf)
+        if len(logs) == 1:
+            return np.ones_like(logs)
+        for number, (component, share) in enumerate(zip(*candidate, strict=True)):
+            asked = slice(None) if before is None else before[number] > _NEGLIGIBLE
+            logs[number, asked] = np.log(share) + self.kernels.score(component, rows.states[asked])
+        return softmax(np.maximum(logs, -1e30), axis=0) + 1e-12
+
+    def _improve(
+        self, candidate: Candidate, rows: Rows, members: np.ndarray, noise: float, rates: np.ndarray
+    ) -> Candidate:
+        rates = rates * np.minimum(1, np.arange(1, len(rates) + 1) / 4)  # the moments start afresh
+        components = list(candidate.components)
+        for start in range(0, len(rates), _MOST_STEPS):
+            part = rates[start : start + _MOST_STEPS]
+            for number, weights in enumerate(members):
+                drawn = rows.draw(weights, len(part) * self.kernels.batch, noise, self.rng)
+                components[number] = self.kernels.descend(components[number], drawn, part, self.rng)
+        return Candidate(components, members.sum(axis=1) / members.sum())

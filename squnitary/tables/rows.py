@@ -1,0 +1,79 @@
+"""Training rows as states of the circuit's variables: their clusters, and smoothed draws."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtri
+
+from squnitary.tables.columns import Categories, Numbers
+
+_CLUSTER_ROUNDS = 10
+_CLUSTER_LABELS = 8  # the commonest labels of a column place a row; the others count as one
+
+
+class Rows:
+    """`states` is (rows, variables), with NaN for a hole."""
+
+    def __init__(self, columns: Sequence[Categories | Numbers], states: np.ndarray) -> None:
+        self.columns, self.states = columns, states
+        self._edges = {
+            v: np.array(c.edges) for v, c in enumerate(columns) if isinstance(c, Numbers)
+        }
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def draw(
+        self, weights: np.ndarray, count: int, noise: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Rows in proportion to `weights`, with their ordered cells moved at random.
+
+        This is the smoothed bootstrap on normal scores. `noise` is the share of the spread that is
+        drawn afresh. Means and variances stay as they are, and correlations nearly so.
+        """
+        states = self.states[rng.choice(len(self), count, p=weights / weights.sum())]
+        if not self._edges:
+            return states
+        scores = self._normal_scores(states, rng)
+        known = (~np.isnan(scores)).astype(float)
+        mean = np.nansum(scores, axis=0) / np.maximum(known.sum(0), 1)
+        centred, pairs = np.nan_to_num(scores - mean), np.maximum(known.T @ known, 1)
+        covariance = centred.T @ centred / pairs
+        covariance += noise / 2 * (np.diag(np.diag(covariance)) - covariance)
+        variances, axes = np.linalg.eigh(covariance)  # holes can make some negative
+        fresh = rng.standard_normal(scores.shape) * np.sqrt(np.maximum(variances, 0)) @ axes.T
+        moved = mean + np.sqrt(1 - noise**2) * centred + noise * fresh
+        for (v, edges), column, present in zip(self._edges.items(), moved.T, known.T, strict=True):
+            states[:, v] = np.where(present, np.searchsorted(ndtri(edges[1:-1]), column), np.nan)
+        return states
+
+    def clusters(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(count, rows), one where a row belongs: k-means over the cells that are observed."""
+        if count == 1:
+            return np.ones((1, len(self)))
+        points = self._coordinates(rng)
+        known = (~np.isnan(points)).astype(np.float32)
+        points = np.nan_to_num(points - np.nansum(points, axis=0) / np.maximum(known.sum(0), 1))
+        centres = points[rng.choice(len(self), count, replace=count > len(self))] / 2
+        members = np.zeros((count, len(self)), np.float32)
+        for _ in range(_CLUSTER_ROUNDS):
+            nearest = (2 * points @ centres.T - known @ np.square(centres).T).argmax(1)
+            members = np.eye(count, dtype=np.float32)[:, nearest]
+            centres = members @ points / (members @ known + 1)
+        return members.astype(float)
+
+    def _coordinates(self, rng: np.random.Generator) -> np.ndarray:
+        parts = [self._normal_scores(self.states, rng)]
+        for column, cells in zip(self.columns, self.states.T[..., None], strict=True):
+            if isinstance(column, Categories):
+                hot = cells == np.arange(min(column.states, _CLUSTER_LABELS))
+                parts.append(np.where(np.isnan(cells), np.float32(np.nan), hot))
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def _normal_scores(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each ordered cell, the normal quantile of a random level in its bin."""
+        scores = np.empty((len(states), len(self._edges)))
+        for score, (v, edges) in zip(scores.T, self._edges.items(), strict=True):
+            bins = np.nan_to_num(states[:, v]).astype(int)
+            score[:] = ndtri(rng.uniform(edges[bins], edges[bins + 1]).clip(1e-9, 1 - 1e-9))
+        return np.where(np.isnan(states[:, list(self._edges)]), np.nan, scores)

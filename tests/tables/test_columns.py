@@ -1,0 +1,107 @@
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from squnitary.tables.cells import filled
+from squnitary.tables.inference import infer_columns
+from squnitary.tables.notes import TableWarning
+
+N = 60
+STEPS = np.arange(N)
+
+
+def column(values, name="x", kind=None):
+    return infer_columns(pd.DataFrame({name: values}), {name: kind} if kind else {}, ())[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["a", "b", None] * 20, "categorical"),
+        (["1", "2", "3", "4", "5+"] * 12, "categorical"),
+        (["02134", "90210"] * 30, "categorical"),
+        (pd.Categorical(STEPS % 3), "categorical"),
+        ([[1], [2, 3]] * 30, "categorical"),
+        (["Yes", "no", None] * 20, "boolean"),
+        (STEPS % 2, "boolean"),
+        (np.r_[np.nan, STEPS % 7], "integer"),
+        (STEPS**2, "integer"),
+        (STEPS / 7, "continuous"),
+        ([decimal.Decimal(i) / 4 for i in range(N)], "continuous"),
+        (pd.date_range("2020", periods=N), "date"),
+        ([datetime.date(2020, 1, 1 + i % 28) for i in range(N)], "date"),
+        (pd.date_range("2020", periods=N, freq="h", tz="Asia/Tokyo"), "time"),
+        (["2020-01-01T10:00:00Z", "2020-01-01 12:30"], "time"),
+        ([7.5] * N, "constant"),
+        (["same", None], "constant"),
+        ([None] * N, "empty"),
+        (STEPS + 1, "identifier"),
+        ([f"user{i}" for i in STEPS], "identifier"),
+    ],
+)
+def test_kinds_are_inferred(values, kind):
+    assert column(values).kind == kind
+
+
+def test_a_name_marks_a_key_and_the_user_has_the_last_word():
+    assert column(STEPS**2, "customer_id").kind == "identifier"
+    assert column(STEPS**2, "paid").kind == "integer"
+    assert column(STEPS, kind="continuous").kind == "continuous"
+    assert column(STEPS % 5, kind="categorical").labels == (0, 1, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "message"),
+    [
+        ([*map(str, STEPS), "about 3"], None, "row 60: 'about 3' is not a finite number"),
+        ([f"${i}" for i in STEPS], None, r"row 0: '\$0' \(and 59 more\)"),
+        ([1.5, np.inf], None, "'inf' is not a finite number"),
+        (["2020-01-01"] * 9 + ["2020-02-30"], None, "'2020-02-30' is not a date"),
+        ([1, 2.5], "integer", "'2.5' is not an integer"),
+        (["yes", "maybe"], "boolean", "'maybe' is not true/false"),
+        ([1, 2], "number", "Choose from categorical"),
+    ],
+)
+def test_a_cell_that_does_not_fit_its_column_is_named(values, kind, message):
+    with pytest.raises(ValueError, match=message):
+        column(values, kind=kind)
+
+
+def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
+    labels = [f"c{i}" for i in range(100)]
+    fitted = column(np.repeat(labels, np.arange(1, 101)))
+    with pytest.warns(TableWarning, match="'other' was not seen"):
+        state, log_factor = fitted.encode(pd.Series([*labels, "other", None], name="x"))
+    assert fitted.states == 64 and np.isnan(state[-2:]).all() and log_factor[-1] == 0
+    per_state = np.bincount(state[:100].astype(int), np.exp(log_factor[:100]))
+    np.testing.assert_allclose(per_state + np.exp(log_factor[100]), 1)
+    drawn = fitted.draw(np.full(5000, 63.0), np.random.default_rng(0))
+    assert set(drawn) == set(labels[:37])
+
+
+@pytest.mark.parametrize(
+    ("cells", "value", "expected"),
+    [
+        (pd.Series([2**60 + 1, None], dtype="Int64"), 3, 3),
+        (pd.Series([0.1, None], dtype="float32"), 2.5, 2.5),
+        (pd.Series([True, None], dtype="boolean"), "no", False),
+        (pd.Series(["a", None], dtype="string"), 7, "7"),
+        (
+            pd.Series([datetime.date(2020, 1, 1), None]),
+            pd.Timestamp("2021"),
+            datetime.date(2021, 1, 1),
+        ),
+        (
+            pd.Series(pd.to_datetime(["2020", None]).tz_localize("Asia/Tokyo")),
+            pd.Timestamp("2021"),
+            pd.Timestamp("2021", tz="UTC"),
+        ),
+    ],
+)
+def test_filling_keeps_the_type_and_the_observed_cells(cells, value, expected):
+    result = filled(cells, np.array([False, True]), pd.Series([value]))
+    assert result.dtype == cells.dtype
+    assert result.tolist() == [cells[0], expected]

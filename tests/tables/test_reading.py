@@ -1,0 +1,126 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from squnitary.tables.inference import infer_columns
+from squnitary.tables.notes import TableWarning
+from squnitary.tables.reading import Options, read_sheet
+from squnitary.tables.writing import write_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWarning")
+
+CLEAN = "town,pay,day\nZürich,1234.5,2024-01-31\nNone,-0.25,2024-02-01\nOslo,,2024-12-24\n"
+VARIANTS = {
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "thousands points": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "spaces": CLEAN.replace(",", " , "),
+    "empty rows": "\n" + CLEAN.replace("\nOslo", "\n\n,,\n  \nOslo") + "\n\n",
+    "title": "Payroll\n\n" + CLEAN,
+    "padded title": "Payroll,,\n,,\n" + CLEAN,
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "total": CLEAN + "Total,1234.25,\n",
+    "minus sign": CLEAN.replace("-0.25", "−0.25"),
+    "decomposed accent": CLEAN.replace("ü", "u\u0308"),
+    "day first": CLEAN.replace("2024-01-31", "31/01/2024")
+    .replace("2024-02-01", "01/02/2024")
+    .replace("2024-12-24", "24/12/2024"),
+    **{hole: CLEAN.replace(",,", f",{hole},") for hole in ("NA", "#N/A", "null", "?", "None", "-")},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="table.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_sheet(tmp_path / name, Options(**options))
+
+    return read
+
+
+def meaning(values):
+    columns = infer_columns(values, {}, ())
+    return columns, [str(column.parse(values[column.name])) for column in columns]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_files_as_people_save_them_mean_what_the_clean_one_does(read, name):
+    assert meaning(read(VARIANTS[name]).values) == meaning(read(CLEAN).values)
+
+
+def test_the_clean_file_and_its_parquet_twin(read):
+    frame = pd.read_csv(
+        io.StringIO(CLEAN), parse_dates=["day"], keep_default_na=False, na_values=""
+    )
+    for sheet in (read(CLEAN), read(frame.to_parquet(), "table.parquet")):
+        town, pay, day = infer_columns(sheet.values, {}, ())
+        assert set(town.labels) == {"Zürich", "None", "Oslo"}
+        np.testing.assert_array_equal(pay.parse(sheet.values["pay"]), [1234.5, -0.25, np.nan])
+        np.testing.assert_array_equal(day.parse(sheet.values["day"]), [19753, 19754, 20081])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        (CLEAN.encode("cp1252"), "--encoding"),
+        (CLEAN.encode("utf-16"), "--encoding"),
+        (CLEAN + "Rome,1", "Row 5 ends after 2 of the 3"),
+        (CLEAN + "Rome,1,2024-01-01,x", "Row 5 has more cells"),
+        ("Title\n" + CLEAN + "a,1,2024-01-01\n" * 200 + "a,b,c,d", "line 206"),
+        (CLEAN + 'Rome,1,"2024', "unmatched quote"),
+        ("a,b,a\n1,2,3\n", "Two columns are named 'a'"),
+        ("1,2.5\n3,4\n", "--header-row 0"),
+        ("a;b\n1,234;x\n5;y\n", "row 2: '1,234' may hold decimals or thousands"),
+        ("a,b\n01/02/2024,x\n03/04/2024,y\n", "--date-format '%d/%m/%Y'"),
+        (b"PAR1 cut short PAR1", "not a whole Parquet file"),
+    ],
+)
+def test_a_file_that_cannot_be_read_safely_names_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_options_settle_what_is_ambiguous(read):
+    text = "01/02/2024;1,234;NA\n03/04/2024;-999;ZA\n"
+    options = {"decimal": ",", "date_format": "%m/%d/%Y", "missing": ("-999",), "header_row": 0}
+    values = read(text.encode("utf-16"), encoding="utf-16", **options).values
+    assert values.fillna("").to_numpy().tolist() == [
+        ["2024-01-02", "1.234", "NA"],
+        ["2024-03-04", "", "ZA"],
+    ]
+
+
+@pytest.mark.parametrize("name", ["title", "total", "empty rows"])
+def test_rows_that_are_left_out_are_reported(read, name):
+    with pytest.warns(TableWarning, match="left out"):
+        read(VARIANTS[name])
+
+
+def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):
+    risky = ["=1+1", "+A1", "-1+2", "@SUM(A1)", "\t=1", "-cmd|x"]
+    plain = ["-3", "-2.5e-3", "-1,5", "+4", "a=b", "-5%"]
+    write_table(pd.DataFrame({"=a": risky, "b": plain, "c": -1.5}), tmp_path / "out.csv")
+    rows = list(csv.reader(io.StringIO((tmp_path / "out.csv").read_text())))
+    assert rows == [
+        ["'=a", "b", "c"],
+        *(["'" + a, b, "-1.5"] for a, b in zip(risky, plain, strict=True)),
+    ]
+    back = read_sheet(tmp_path / "out.csv", Options(), only=())
+    assert back.values["=a"].tolist() == [text.strip() for text in risky]
+
+
+@given(st.lists(st.text("ab,;\"'\n\r\t é", max_size=6), min_size=1, max_size=5))
+def test_cells_survive_writing_and_reading(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("cells") / "out.csv"
+    write_table(pd.DataFrame({"n": "x", "text": texts, "m": "y"}), path)
+    assert read_sheet(path, Options()).cells["text"].tolist() == texts
