@@ -132,7 +132,7 @@ class Fit(Section, frozen=True):
     batch_size: Count | None = None
     optimizer: Literal["landing_pc", "landing", "retraction", "adam"] | None = None
     learning_rate: Positive | None = None
-    clip: Annotated[float, Meta(ge=1)] | None = 4.0
+    clip: Annotated[float, Meta(ge=1)] | Literal["default"] | None = "default"
     patience: Count | Literal["default"] | None = "default"
     initialize: bool | Literal["auto"] = "auto"
     progress: bool = True

@@ -85,11 +85,12 @@ def _resolve_fit(fit: config.Fit, unitary: bool, rows: int) -> config.Fit:
         learning_rate=fit.learning_rate,
         epochs=fit.epochs,
         batch_size=fit.batch_size or defaults.BATCH_SIZE,
+        clip=defaults.CLIP if fit.clip == "default" else fit.clip,
         patience=defaults.PATIENCE if fit.patience == "default" else fit.patience,
         initialize=fit.initialize,
         seed=(),
     )
-    names = "epochs", "batch_size", "optimizer", "learning_rate", "patience"
+    names = "epochs", "batch_size", "optimizer", "learning_rate", "clip", "patience"
     return replace(fit, **{name: getattr(chosen, name) for name in names})
 
 

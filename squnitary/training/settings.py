@@ -45,7 +45,7 @@ class Settings:
             "epochs": str(self.epochs),
             "batch_size": str(self.batch_size),
             "learning_rate": f"the schedule {', '.join(f'{rate:.4g}' for rate in rates)}",
-            "clip": str(self.clip),
+            "clip": str(self.clip and float(self.clip)),
             "patience": str(self.patience),
             "initialize": str(self.initialize),
             "key": "".join(f"{word:08x}" for word in self.seed),
@@ -67,7 +67,7 @@ def resolve(
     learning_rate: Any,
     epochs: int | None,
     batch_size: int,
-    clip: float | None = defaults.CLIP,
+    clip: float | None,
     patience: int | None,
     initialize: Any,
     seed: tuple[int, ...],
@@ -78,6 +78,8 @@ def resolve(
     _require_count("epochs", epochs, 0)
     if patience is not None:
         _require_count("patience", patience, 1)
+    if clip is not None and not (isinstance(clip, Real) and float(clip) >= 1):
+        raise ValueError(f"clip must be a number of at least 1, or None, not {clip!r}.")
     if initialize not in (True, False, "auto"):
         raise ValueError(f"initialize must be True, False or 'auto', not {initialize!r}.")
     optimizer = _optimizer(optimizer, unitary)

@@ -43,6 +43,7 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(fit, model, rows, tmp
         ({"epochs": 4}, "its epochs is 3, not 4"),
         ({"learning_rate": 0.011}, "its learning_rate"),
         ({"optimizer": "landing"}, "its optimizer is landing_pc, not landing"),
+        ({"clip": None}, "its clip"),
         ({"key": jax.random.key(5)}, "its key"),
         ({"train": rows[1:601]}, "its training data"),
         ({"validation": False}, "its validation data"),

@@ -94,13 +94,13 @@ def test_steps_equal_a_plain_loop_that_omits_impossible_and_spare_rows(model, ro
     model = sq.Model.from_layer_weights(model.circuit, weights, dtype=model.dtype)
     x = rows[:48].reshape(3, 16, 4).astype(np.float32)
     counted = np.arange(48).reshape(3, 16) % 5 > 0
-    stepper = Stepper(optax.chain(sq.optim.conjugate(), optax.sgd(0.1)))
+    stepper = Stepper(optax.chain(sq.optim.conjugate(), optax.sgd(0.1)), clip=2)
     rates = np.zeros(3, np.float32)
     (stepped, _), losses, skipped = stepper.run(
         stepper.begin(model), Batch(x, counted), None, rates, 2
     )
 
-    gradient = jax.jit(jax.value_and_grad(lambda m, x, share: -m.log_prob(x) @ share))
+    gradient = jax.jit(jax.value_and_grad(lambda m, x, share: -m.log_prob(x, clip=2) @ share))
     for step in range(2):
         kept = counted[step] & (x[step, :, 0] != 2)
         loss, grads = gradient(model, np.where(kept[:, None], x[step], 0), kept / kept.sum())
@@ -189,6 +189,7 @@ def test_memory_mapped_rows_are_not_copied(fit, rows, tmp_path, monkeypatch):
         ({"optimizer": "adam"}, "cannot train unitary weights"),
         ({"optimizer": optax.sgd(0.1), "learning_rate": 0.1}, "own learning rate"),
         ({"learning_rate": 0}, "positive number"),
+        ({"clip": 0.5}, "clip must be"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"epochs": 1.5}, "epochs must be"),
         ({"initialize": "yes"}, "initialize must be"),
