@@ -9,5 +9,5 @@ model:
   product: kronecker
   width: 16
 fit:
-  epochs: 5
+  epochs: 2
   batch_size: 256

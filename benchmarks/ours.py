@@ -1,0 +1,118 @@
+"""squnitary's jobs, and quimb's, which shares its environment."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import squnitary as sq
+from squnitary.networks import materialised_log_norm
+from squnitary.training import Batch, Stepper
+
+VERSIONS = {name: version(name) for name in ("squnitary", "jax")}
+VERSIONS["device"] = jax.devices()[0].device_kind
+
+Work = tuple[int, Callable[[], Any]]
+
+
+def device_peak() -> int | None:
+    """Bytes on an accelerator, and None on a CPU."""
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def step(steps: int = 1, batch: int = 256, **options: Any) -> Work:
+    """`steps` training steps in one dispatch, as `fit` takes them."""
+    model = _model(**options)
+    stepper = Stepper("landing_pc" if model.unitary else "adam")
+    rows = _rows(model, steps * batch).reshape(steps, batch, -1)
+    data, rates = Batch(rows, np.ones((steps, batch), bool)), np.full(steps, 0.01, np.float32)
+    parameters, state = model.num_parameters, stepper.begin(model)
+
+    def work() -> None:
+        nonlocal state
+        state, losses, _ = stepper.run(state, data, None, rates, steps)
+        assert np.isfinite(losses).all()
+
+    return parameters, work
+
+
+def materialised_step(**options: Any) -> Work:
+    """A step with Adam on free weights, with Z from the squared circuit."""
+    model = _model(unitary=False, **options)
+    optimizer, x = optax.chain(sq.optim.conjugate(), optax.adam(0.01)), _rows(model)
+
+    def advance(model: sq.Model, moments: Any, x: jax.Array) -> Any:
+        grads = jax.grad(lambda m: materialised_log_norm(m) - 2 * m.log_amplitude(x).real.mean())
+        updates, moments = optimizer.update(grads(model), moments)
+        return optax.apply_updates(model, updates), moments
+
+    return model.num_parameters, _in_place(advance, (model, optimizer.init(model)), x)
+
+
+def update(**options: Any) -> Work:
+    model, optimizer = _model(**options), sq.landing_pc(0.01)
+
+    def advance(model: sq.Model, moments: Any, grads: sq.Model) -> Any:
+        updates, moments = optimizer.update(grads, moments, model)
+        return optax.apply_updates(model, updates), moments
+
+    grads = _model(key=jax.random.key(1), **options)
+    return model.num_parameters, _in_place(advance, (model, optimizer.init(model)), grads)
+
+
+def query(name: str, batch: int = 256, **options: Any) -> Work:
+    model, key = _model(**options), jax.random.key(0)
+    x = _rows(model, batch)
+    half = np.arange(model.num_variables) < model.num_variables // 2
+    holes = np.random.default_rng(1).random(x.shape) < 0.5
+    run = {
+        "log_prob": lambda: model.log_prob(x),
+        "half": lambda: model.log_marginal(x, half),
+        "per_row": lambda: model.log_marginal(x, holes),
+        "posterior": lambda: model.posterior(x, holes),
+        "sample": lambda: model.sample(key, batch),
+        "complete": lambda: model.complete(key, x, holes),
+    }[name]
+    return model.num_parameters, lambda: jax.block_until_ready(run())
+
+
+def matrix_product(size: int) -> Work:
+    a, product = jnp.asarray(np.random.default_rng(0).random((size, size), "float32")), jnp.matmul
+    return a.size, lambda: product(a, a, precision="highest").block_until_ready()
+
+
+def mps_samples(count: int, library: str) -> Work:
+    import quimb.tensor
+
+    state = quimb.tensor.MPS_rand_state(100, 32, dtype="complex64", seed=0)
+    VERSIONS["quimb"] = version("quimb")
+    if library == "quimb":
+        return sum(tensor.size for tensor in state), lambda: list(state.sample(count, seed=0))
+    model, key = sq.networks.from_quimb(state), jax.random.key(0)
+    return model.num_parameters, lambda: model.sample(key, count).block_until_ready()
+
+
+def _model(
+    graph: str = "quad_tree", size: Any = (28, 28), states: int = 256, **options: Any
+) -> Any:
+    regions = getattr(sq.regions, graph)(*size)
+    return sq.compile(regions, sq.Categorical(states), memory_limit=np.inf, **options)
+
+
+def _rows(model: sq.Model, count: int = 256) -> np.ndarray:
+    shape = count, model.num_variables
+    return np.random.default_rng(0).integers(model.bases[0].size, size=shape).astype(np.float32)
+
+
+def _in_place(advance: Callable[..., Any], state: Any, argument: Any) -> Callable[[], None]:
+    compiled = jax.jit(advance, donate_argnums=(0, 1))
+
+    def work() -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(*state, argument))
+
+    return work

@@ -1,0 +1,150 @@
+"""squnitary beside cirkit, POGO and quimb: interleaved, on the same cores, in one run.
+
+    python benchmarks/speed.py --peers PEERS/bin/python [--only step-kronecker-16] [-o FOLDER]
+
+PEERS is an environment of its own, made with `pip install torch libcirkit pogo-torch`. Writes
+speed.md, speed.png and speed.json.
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from worker import Job, compare
+
+import squnitary as sq
+from squnitary.lower.plans import Machine, lower
+
+STEPS = 4  # per dispatch; `fit` takes up to 16
+SAMPLES, QUIMB_SAMPLES = 10_000, 100  # quimb draws one at a time, so its time is scaled up
+
+Result = dict[str, Any]
+
+
+class Row(NamedTuple):
+    work: str
+    beside: str
+    jobs: list[Job]
+    factors: tuple[float, float] = (1, 1)  # from one call of each job to the work
+
+
+def rows(python: str) -> dict[str, Row]:
+    def pair(function: str, theirs: str, product: str, width: int, **ours: Any) -> list[Job]:
+        model = {"product": product, "width": width}
+        return [Job("ours", function, model | ours), Job("peers", theirs, model, python)]
+
+    found = {}
+    for product, width in ("kronecker", 16), ("hadamard", 32), ("hadamard", 64):
+        name, title = f"{product}-{width}", f"{product.title()} {width}"
+        layer = "Tucker" if product == "kronecker" else "CP"
+        beside = "cirkit Tucker, POGO" if product == "kronecker" else "cirkit squared CP, Adam"
+        jobs = pair("step", "step", product, width, steps=STEPS)
+        found[f"step-{name}"] = Row(f"training step, {title}", beside, jobs, (1 / STEPS, 1))
+        jobs = pair("query", "log_prob", product, width, name="log_prob")
+        found[f"log-prob-{name}"] = Row(f"log_prob, {title}", f"cirkit {layer}", jobs)
+    jobs = pair("step", "step", "hadamard", 32, steps=STEPS, unitary=False)
+    title = "training step, free Hadamard 32"
+    found["step-free"] = Row(title, "cirkit squared CP, Adam", jobs, (1 / STEPS, 1))
+    jobs = pair("query", "half_marginal", "hadamard", 32, name="half")
+    found["half"] = Row("half-image marginal, Hadamard 32", "cirkit squared CP", jobs)
+    jobs = pair("update", "update", "kronecker", 16)
+    found["update"] = Row("landing_pc update, Kronecker 16", "POGO", jobs)
+    jobs = [
+        Job("ours", "mps_samples", {"count": SAMPLES, "library": "squnitary"}),
+        Job("ours", "mps_samples", {"count": QUIMB_SAMPLES, "library": "quimb"}),
+    ]
+    found["mps"] = Row("10,000 MPS samples", "quimb", jobs, (1, SAMPLES / QUIMB_SAMPLES))
+    jobs = [Job("ours", "step", {"width": 32}), Job("ours", "matrix_product", {"size": 4096})]
+    factors = 1, step_flops(32) / (2 * 4096**3)
+    found["rate"] = Row("training step, Kronecker 32", "a product of as many FLOPs", jobs, factors)
+    return found
+
+
+def step_flops(width: int) -> int:
+    """The matrix products of a step: three for each sum, and Landing's five for each weight."""
+    circuit = sq.circuit.build(sq.regions.quad_tree(28, 28), sq.Categorical(256), width=width)
+    landing = sum(5 * 8 * p * p * n for p, n in circuit.weight_shapes.values())
+    return 3 * lower(circuit, "log_prob", 256, Machine()).flops + landing
+
+
+def measure(row: Row, repeats: int) -> Result:
+    sides = compare(row.jobs, repeats)
+    for side, factor in zip(sides, row.factors, strict=True):
+        side["call"] = side["median"]
+        side["times"] = [factor * seconds for seconds in side["times"]]
+        side["median"] *= factor
+    return {"work": row.work, "beside": row.beside, "ours": sides[0], "peer": sides[1]}
+
+
+def tables(results: list[Result]) -> str:
+    def spread(side: Result) -> str:
+        low, high = min(side["times"]), max(side["times"])
+        return f"{side['median']:.3g} ({low:.3g}–{high:.3g})"
+
+    lines = [
+        "| work | beside | parameters: ours / peer | ours, s | peer, s | times faster |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    costs = [
+        "| work | peak MiB: ours / peer | share | to the first step, s: ours / peer |",
+        "|---|--:|--:|--:|",
+    ]
+    versions = {"cores": os.cpu_count()}
+    for result in results:
+        work, ours, peer = result["work"], result["ours"], result["peer"]
+        versions |= ours["versions"] | peer["versions"]
+        ratio = peer["median"] / ours["median"]
+        lines.append(
+            f"| {work} | {result['beside']} | {ours['parameters']:,} / {peer['parameters']:,} "
+            f"| {spread(ours)} | {spread(peer)} | {ratio:.3g} |"
+        )
+        if work.startswith("training") and "libcirkit" in peer["versions"]:
+            first = ours["first"] - (ours["call"] - ours["median"])  # less its later steps
+            costs.append(
+                f"| {work} | {ours['bytes'] >> 20:,} / {peer['bytes'] >> 20:,} "
+                f"| {ours['bytes'] / peer['bytes']:.2f} | {first:.1f} / {peer['first']:.1f} |"
+            )
+    used = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return "\n".join([*lines, "", *costs, "", used, ""])
+
+
+def plot(results: list[Result], path: Path) -> None:
+    figure = Figure(figsize=(8, 1 + 0.4 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for side, label, offset in ("ours", "squnitary", -0.2), ("peer", "peer", 0.2):
+        for y, result in enumerate(results):
+            times, median = result[side]["times"], result[side]["median"]
+            errors = [[max(median - min(times), 0)], [max(max(times) - median, 0)]]
+            colour = "C0" if side == "ours" else "0.7"
+            axes.barh(y + offset, median, 0.4, xerr=errors, color=colour, label=label * (y == 0))
+    axes.set_yticks(range(len(results)), [f"{r['work']}\n({r['beside']})" for r in results], size=8)
+    axes.set(xscale="log", xlabel="seconds: median and range")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="the Python that has cirkit and POGO")
+    parser.add_argument("--only", nargs="+", choices=rows(""), help="redo these rows only")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("-o", "--output", type=Path, default=Path("runs/benchmarks"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    record, known = options.output / "speed.json", rows(options.peers)
+    results = json.loads(record.read_text()) if options.only and record.exists() else {}
+    for name in options.only or known:
+        results[name] = measure(known[name], options.repeats)
+        record.write_text(json.dumps(results, indent=1))
+    ordered = [results[name] for name in known if name in results]
+    (options.output / "speed.md").write_text(tables(ordered))
+    plot(ordered, options.output / "speed.png")
+    print(tables(ordered))
+
+
+if __name__ == "__main__":
+    main()

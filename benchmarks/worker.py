@@ -1,0 +1,85 @@
+"""Time jobs in processes of their own, turn by turn, so that each has its own peak memory.
+
+A job is a function in `ours.py` or `peers.py`. It sets up, and returns its number of parameters and
+a function that does the work once and waits for the result.
+"""
+
+import importlib
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+MEMORY_CAP = 16 * 2**30
+
+
+class Job(NamedTuple):
+    module: str
+    function: str
+    arguments: dict[str, Any]
+    python: str = sys.executable
+
+
+def compare(jobs: list[Job], repeats: int, seconds: float = 1.0) -> list[dict[str, Any]]:
+    """Run the jobs in turn, `repeats` times. A turn repeats a quick job for about `seconds`."""
+    workers, results = [], []
+    try:
+        for job in jobs:
+            command = [job.python, __file__, job.module, job.function, json.dumps(job.arguments)]
+            pipe = subprocess.PIPE
+            workers.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            results.append(_answer(workers[-1]) | {"times": []})
+        for _ in range(repeats):
+            for worker, result in zip(workers, results, strict=True):
+                print(seconds, file=worker.stdin, flush=True)
+                answer = _answer(worker)
+                result["times"].append(answer["seconds"])
+                result["bytes"] = answer["bytes"]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+    return [result | {"median": statistics.median(result["times"])} for result in results]
+
+
+def _answer(worker: subprocess.Popen[str]) -> dict[str, Any]:
+    assert worker.stdout is not None
+    line = worker.stdout.readline()
+    if not line:
+        raise RuntimeError(f"{worker.args} ended early. Its own error is above.")
+    return json.loads(line)
+
+
+def _peak() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _serve(module: str, function: str, arguments: str) -> None:
+    if module == "peers":  # a squared circuit can outgrow any machine
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+    channel, sys.stdout = sys.stdout, sys.stderr
+    jobs = importlib.import_module(module)
+    imports, start = _peak(), time.perf_counter()
+    parameters, work = getattr(jobs, function)(**json.loads(arguments))
+    work()
+    first = time.perf_counter() - start
+    ready = {"parameters": parameters, "first": first, "versions": jobs.VERSIONS}
+    print(json.dumps(ready), file=channel, flush=True)
+    for line in sys.stdin:
+        count, start = 0, time.perf_counter()
+        while not count or time.perf_counter() - start < float(line):
+            work()
+            count += 1
+        seconds = (time.perf_counter() - start) / count
+        answer = {"seconds": seconds, "bytes": jobs.device_peak() or _peak() - imports}
+        print(json.dumps(answer), file=channel, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
