@@ -65,7 +65,7 @@ def cumulative(grid: Grid, masses: Array, value: Array) -> Array:
 
 def _panel(edges: Array, panels: Array, index: Array) -> tuple[Array, Array, Array]:
     rows = jnp.arange(len(index))
-    series = einsum("nq,bq->nb", _INTEGRAL.astype(panels.dtype), panels[index, :, rows])
+    series = einsum("nq,bq->nb", jnp.asarray(_INTEGRAL, panels.dtype), panels[index, :, rows])
     edges = jnp.broadcast_to(edges, (len(index), edges.shape[1]))
     return series, edges[rows, index], edges[rows, index + 1]
 

@@ -91,7 +91,7 @@ def results(
 def _results(
     sweep: Sweep, groups: tuple[tuple[int, ...], ...], weights: list[Array], evidence: Evidence
 ) -> list[tuple[Value, Array]]:
-    slots = run(sweep, weights, evidence, start(sweep, weights[0].dtype))
+    slots: Any = run(sweep, weights, evidence, start(sweep, weights[0].dtype))
     return [read(sweep, slots, nodes) for nodes in groups]
 
 

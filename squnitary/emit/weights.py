@@ -46,9 +46,10 @@ def _pad(weight: Array, shape: Shape, padded: Shape) -> Array:
         for part, old, new in zip(
             split_terms(weight, shape), shape.terms, padded.terms, strict=True
         ):
-            axes = 2 if old.product == "kronecker" else 1
-            part = part.reshape(*part.shape[:2], *old[1 : 1 + axes])
-            extra = [(0, new[axis] - old[axis]) for axis in range(1, 1 + axes)]
+            sizes = [(old.left, new.left), (old.right, new.right)]
+            sizes = sizes if old.product == "kronecker" else sizes[:1]
+            part = part.reshape(*part.shape[:2], *(before for before, _ in sizes))
+            extra = [(0, after - before) for before, after in sizes]
             parts.append(jnp.pad(part, [(0, 0), (0, 0), *extra]).reshape(*part.shape[:2], -1))
         weight = jnp.concatenate(parts, axis=-1)
     return jnp.pad(weight, [(0, 0), (0, padded.width - shape.width), (0, 0)])

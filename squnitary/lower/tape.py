@@ -83,7 +83,7 @@ def _visit(folded: Folded, visit: _Visit, noise: int) -> Iterator[Instruction | 
         yield Instruction("redraw", node, (vector, UNIT, UNIT), result, noise=noise + 1)
     elif keep:
         yield Instruction(
-            "up", node, (left, UNIT if terms[0].right == ONE else right, UNIT), result
+            "up", node, (left, UNIT if ONE in folded.nodes[node].operands else right, UNIT), result
         )
 
 

@@ -56,8 +56,8 @@ def _in_chunks(
         def put(array: Array, part: Array) -> Array:
             return array.at[index].set(part, mode="drop") if array.ndim else part
 
-        part = jax.tree.map(take, whole, (gradient, state))
-        return jax.tree.map(put, whole, _apply(rule, *part, take(weight, weight))), None
+        g, moments = jax.tree.map(take, whole, (gradient, state))
+        return jax.tree.map(put, whole, _apply(rule, g, moments, take(weight, weight))), None
 
     return jax.lax.scan(advance, (gradient, state), jnp.arange(steps * size).reshape(-1, size))[0]
 

@@ -15,12 +15,12 @@ from squnitary.optim.stiefel import excess, gram, norm, project_wide, times
 
 
 class RmsState(NamedTuple):
-    count: Array
+    steps: Array
     squares: Any  # for each matrix, the running mean of its squared norm
 
 
 class LandState(NamedTuple):
-    count: Array
+    steps: Array
     distance: Any  # for each matrix, ‖XX† − I‖ before the last step
 
 
@@ -43,7 +43,7 @@ def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
         return RmsState(jnp.zeros((), jnp.int32), jax.tree.map(_per_matrix, params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RmsState]:
-        count = optax.safe_increment(state.count)
+        count = optax.safe_increment(state.steps)
 
         def average(direction: Array, old: Array) -> Array:
             share = ((1 - decay) / (1 - decay**count)).astype(old.dtype)
@@ -123,14 +123,14 @@ def _stepping(
         return LandState(jnp.zeros((), jnp.int32), jax.tree.map(_per_matrix, params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, LandState]:
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
         directions, tree = jax.tree.flatten(updates)
         results = [
             step(direction, weight, jnp.asarray(rate, weight.dtype))
             for direction, weight in zip(directions, jax.tree.leaves(params), strict=True)
         ]
         updates, distances = (tree.unflatten([pair[n] for pair in results]) for n in (0, 1))
-        return updates, LandState(optax.safe_increment(state.count), distances)
+        return updates, LandState(optax.safe_increment(state.steps), distances)
 
     return optax.GradientTransformation(init, update)
 

@@ -69,7 +69,7 @@ def orthonormalize(stack: np.ndarray) -> np.ndarray:
     step = max(1, _CHUNK // stack[0].size)
     for start in range(0, len(stack), step):
         q, r = np.linalg.qr(stack[start : start + step].mT)
-        signs = np.where(np.diagonal(r, axis1=1, axis2=2).real < 0, -1, 1)
+        signs = np.where(np.real(np.diagonal(r, axis1=1, axis2=2)) < 0, -1, 1)
         stack[start : start + step] = (q * signs[:, None]).mT
     return stack
 

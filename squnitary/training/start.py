@@ -56,7 +56,7 @@ def _start(model: Any, rows: np.ndarray, shares: np.ndarray, rng: np.random.Gene
         for member, matrix in zip(stack.members, array, strict=True):
             weights |= zip(member, np.split(matrix, ends[:-1]), strict=True)
         if isinstance(shape, InputShape):
-            columns = rows[:, [folded.nodes[member[0]].variable for member in stack.members]]
+            columns = rows[:, [folded.nodes[member[0]].variable or 0 for member in stack.members]]
             functions = smooth_functions(shape.basis, columns, shares, stack.shape[1])
             array *= 0.1  # more would put zeros on rare values
             array += _bumps(functions) if blend else functions
@@ -114,7 +114,7 @@ def _features(basis: Basis, weight: np.ndarray, column: np.ndarray) -> np.ndarra
         known &= (column >= basis.low) & (column <= basis.high)
     distinct, places = np.unique(column[known].astype(float), return_inverse=True)
     functions = basis.scaled_functions(distinct)[0]
-    table = functions @ (weight if np.iscomplexobj(functions) else weight.real).T
+    table = functions @ (weight if np.iscomplexobj(functions) else np.real(weight)).T
     value = np.zeros((len(column), len(weight)), "complex64" if table.dtype.kind == "c" else "f4")
     value[:, 0] = 1
     value[known] = (table * np.maximum(DECAY ** np.arange(len(weight)), 1e-3))[places]
