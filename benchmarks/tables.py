@@ -103,10 +103,10 @@ def binary(name: str, folder: Path) -> Iterator[Result]:
     }
 
 
-def imputation(name: str, folder: Path) -> Iterator[Result]:
+def imputation(name: str, folder: Path, seed: int = 0) -> Iterator[Result]:
     """Every method sees only the table with the holes, and is judged on the removed cells."""
     truth = read_mixed(name)
-    removed = truth.notna() & (np.random.default_rng(0).random(truth.shape) < HOLES)
+    removed = truth.notna() & (np.random.default_rng(seed).random(truth.shape) < HOLES)
     holes = truth.mask(removed)
     imputer = sq.tables.Imputer()
     guess, seconds = timed(lambda: imputer.fit_transform(holes))

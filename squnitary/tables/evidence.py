@@ -13,7 +13,7 @@ from squnitary.tables.inference import require_column
 
 MAX_RANGES = 6  # each may triple the number of boxes
 _BLOCK_ROWS = 256  # every batch has this size, so that a query compiles once
-_NARROW = 1e-11  # a range with less probability than this counts as a point
+_NARROW = 1e-8  # a range with less probability than this counts as a point
 
 Run = tuple[float, float, float]  # the first and the last state, and the share of each that counts
 

@@ -14,6 +14,8 @@ from squnitary.models import Model
 from squnitary.optim.stiefel import excess, times
 from squnitary.tables.evidence import blocks
 
+_CLIP = 4.0
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -71,7 +73,7 @@ _begin = jax.jit(_optimizer(0).init)
 
 @partial(jax.jit, static_argnames="holes")
 def _score(model: Model, rows: Array, holes: bool) -> Array:
-    return model.log_marginal(rows) if holes else model.log_prob(rows)
+    return model.log_marginal(rows) if holes else model.log_prob(rows, clip=_CLIP)
 
 
 @partial(jax.jit, static_argnames="holes")

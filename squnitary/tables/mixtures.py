@@ -23,8 +23,8 @@ from squnitary.training import initialize
 
 ROUNDS = 4
 # The noise on ordered cells, and the learning rate: short steps stay near the smooth start.
-SMOOTHING = {"light": (0.1, 0.04), "medium": (0.3, 0.025), "heavy": (0.6, 0.015)}
-_START_ROWS, _START_NOISE = 2000, 0.6
+SMOOTHING = {"light": (0.1, 0.05), "medium": (0.3, 0.025), "heavy": (0.6, 0.015)}
+_START_ROWS, _START_NOISE = 1000, 0.6
 _NEGLIGIBLE = 1e-5  # a component is not asked again about a row of which its share is less
 _MOST_STEPS = 256  # whose rows are drawn at once
 

@@ -8,7 +8,7 @@ import numpy as np
 _POWER = 3.0  # the mass beyond a distance d falls as d⁻³, so the mean and the variance exist
 _WALL = 1e-9  # the mass beyond an end that looks like a hard bound
 _SHIFTS = 4  # histograms that are averaged
-_EDGE = 1e-12  # the levels 0 and 1 themselves lie infinitely far out
+_EDGE = 2 * _WALL  # levels stop this short of 0 and 1, so no draw passes a hard bound
 _LEAST_BIN = 1e-6
 
 

@@ -1,0 +1,39 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from squnitary.tables import DensityEstimator, Imputer
+
+pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWarning")
+
+
+# Without epochs the model is its start from the data, so only the queries need compiling.
+@parametrize_with_checks([DensityEstimator(epochs=0), Imputer(epochs=0)])
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture
+def twins():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    return pd.DataFrame({"x": x, "twin": x + rng.normal(0, 0.2, 300)})
+
+
+def test_grid_search_prefers_a_width_that_can_hold_the_dependence(twins):
+    search = GridSearchCV(DensityEstimator(epochs=0), {"width": [1, 4]}, cv=2, refit=False)
+    narrow, wide = search.fit(twins.to_numpy()).cv_results_["mean_test_score"]
+    assert wide > narrow + 0.3
+
+
+def test_a_pipeline_predicts_from_a_column_that_is_missing(twins):
+    holed = twins.assign(x=twins.x.mask(twins.index % 2 == 0))
+    pipeline = make_pipeline(Imputer(epochs=0), LinearRegression()).fit(holed, twins.x)
+    filled = pipeline[0].transform(holed[["twin", "x"]])
+    pd.testing.assert_frame_equal(filled.where(holed.notna()), holed)
+    assert np.corrcoef(filled.x[::2], twins.x[::2])[0, 1] > 0.85
+    assert pipeline.score(holed, twins.x) > 0.9
