@@ -1,5 +1,6 @@
 """Settings for the whole suite. Tests that need complex128 ask for the `x64` fixture."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -9,7 +10,9 @@ if version("jaxlib").startswith("0.10."):  # these halve compile time, but unkno
     flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
     flags += ["--xla_llvm_disable_expensive_passes=true"]
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # pytest's stacks are deep
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(100_000)  # tracing makes many objects that live long
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

@@ -1,6 +1,7 @@
 """Plain NumPy answers, straight from the IR's definitions. It shares no code with the compiler."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,7 +42,7 @@ def dense(circuit, weights):
     return amplitude(circuit, weights, states(circuit)).reshape([b.states for b in circuit.bases])
 
 
-def joint(model):
+def joint(model) -> Any:
     """p as a tensor, for a model or a mixture. Only free weights are normalised by their sum."""
     if hasattr(model, "components"):
         return _mix(model, joint)
@@ -77,12 +78,12 @@ def rule(basis, value=np.nan, lower=-np.inf, upper=np.inf):
     return low + (high - low) * (_NODES + 1) / 2, (high - low) * _WEIGHTS / 2
 
 
-def rules(model, row=np.nan, lower=-np.inf, upper=np.inf):
+def rules(model, row: Any = np.nan, lower: Any = -np.inf, upper: Any = np.inf):
     columns = (np.broadcast_to(a, len(model.bases)) for a in (row, lower, upper))
     return [rule(*arguments) for arguments in zip(model.bases, *columns, strict=True)]
 
 
-def integral(model, rules, keep=None):
+def integral(model, rules, keep=None) -> Any:
     """∫ p by one rule per variable. With `keep`, the mass at each node of that variable's rule."""
     if hasattr(model, "components"):
         return _mix(model, lambda component: integral(component, rules, keep))

@@ -26,7 +26,9 @@ class Mixture(Distribution):
     components: tuple[Model, ...]
     amplitudes: Array  # (1, components)
 
-    def __init__(self, components: Sequence[Model], probabilities: ArrayLike | None = None) -> None:
+    def __init__(
+        self, components: Sequence[Model], probabilities: ArrayLike | Sequence[float] | None = None
+    ) -> None:
         self.components = tuple(components)
         _require_alike(self.components)
         count = len(self.components)

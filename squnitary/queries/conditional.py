@@ -136,7 +136,7 @@ def _invert_derivative(
 ) -> tuple[Array, Array]:
     """Bisection has no slope of its own, so differentiate cdf(t) = q."""
     (points, masses, _), t = primals, _invert(*primals)
-    _, shift = jax.jvp(lambda *of: inverse.cumulative(*of, t), (points, masses), tangents[:2])
+    _, shift = jax.jvp(partial(inverse.cumulative, value=t), (points, masses), tangents[:2])
     _, density = jax.jvp(partial(inverse.cumulative, points, masses), (t,), (jnp.ones_like(t),))
     return t, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)
 

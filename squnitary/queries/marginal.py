@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -45,10 +46,10 @@ def log_marginal(
     def block(part: Evidence) -> Array:
         if lowered.vectors is None or lowered.densities is None:
             only = replace(lowered.vectors, clip=clip) if lowered.vectors else lowered.densities
-            [root] = sweep.results(only, ((lowered.folded.root,),), weights, part)
-            return log_mass(*mass(*root))
+            found: Any = sweep.results(only, ((lowered.folded.root,),), weights, part)
+            return log_mass(*mass(*found[0]))
         given = _boundary(lowered, weights, part, grams)
-        slots = sweep.run(lowered.densities, weights, part, given)
+        slots: Any = sweep.run(lowered.densities, weights, part, given)
         return log_mass(*root_mass(lowered.densities, slots))
 
     logs = by_blocks(block, lowered.rows, evidence)
@@ -61,12 +62,13 @@ def _boundary(
     """What the mixed nodes read: rr† of a pure node; of a pruned one I, or its Gram matrix."""
     vectors, mixed, dtype = lowered.vectors, lowered.densities, weights[0].dtype
     assert vectors is not None and mixed is not None
-    pure, pruned = defaultdict(tuple), defaultdict(tuple)  # by width
+    pure: dict[int, tuple[int, ...]] = defaultdict(tuple)  # by width
+    pruned: dict[int, tuple[int, ...]] = defaultdict(tuple)
     for node in mixed.given:
         if node != ONE:
             (pure if node in vectors.slots else pruned)[lowered.folded.widths[node]] += (node,)
     slots, groups = sweep.start(mixed, dtype), tuple(pure.values())
-    found = sweep.results(vectors, groups, weights, evidence)
+    found: Any = sweep.results(vectors, groups, weights, evidence)
     for nodes, (value, exponent) in zip(groups, found, strict=True):
         slots = sweep.write(mixed, slots, nodes, densities.from_planar(value), exponent)
     for width, nodes in pruned.items():

@@ -29,7 +29,7 @@ def hermite(x):
 
 
 def cosine(x):
-    return scipy.fft.dct(np.eye(256), norm="ortho", axis=0).T[x.astype(int)]
+    return np.asarray(scipy.fft.dct(np.eye(256), norm="ortho"))[x.astype(int)]
 
 
 LARGE = [
@@ -77,7 +77,7 @@ def test_the_first_cosine_is_the_root_of_the_masses():
 
 def test_a_hermite_tail_does_not_underflow():
     circuit = sq.circuit.Circuit([sq.circuit.Input(0, 1)], [sq.Hermite(2)])
-    model = sq.Model.from_layer_weights(circuit, {0: [[0, 1]]}, dtype="float32")
+    model = sq.Model.from_layer_weights(circuit, {0: np.array([[0, 1]])}, dtype="float32")
     x = np.array([0.5, -20, 300])
     expected = np.log(2 * x**2 / np.sqrt(np.pi)) - x**2
     np.testing.assert_allclose(model.log_prob(x[:, None]), expected, rtol=1e-5)

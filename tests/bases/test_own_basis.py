@@ -34,7 +34,7 @@ class Short(Waves):
 def test_a_complex_basis_answers_queries_beside_a_cosine(x64):
     model = zoo.built(sq.regions.chain(2), [Waves(3), sq.Cosine(6, 3)])
     x = np.array([[0.3, 4], [np.nan, 1], [0.9, np.nan]])
-    posterior = model.posterior(x, upper=[0.6, 3])
+    posterior = model.posterior(x, upper=np.array([0.6, 3]))
     rules = [oracle.rules(model, row, upper=[0.6, 3]) for row in x]
     masses = np.array([oracle.integral(model, each) for each in rules])
     zoo.assert_close(model, posterior.log_evidence, np.log(masses))

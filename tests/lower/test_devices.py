@@ -98,8 +98,13 @@ def test_the_accelerators_schedule_is_exact_and_lowers():
     assert (np.abs(counts - 4000 * p.ravel()) < 4.5 * np.sqrt(4000 * p.ravel()) + 2).all()
 
 
-def test_every_query_lowers_with_every_basis_and_with_cross_terms():
-    bases = [sq.Hermite(2), sq.Legendre(2), sq.Cosine(5, 2), sq.Fourier(2)]
+@pytest.mark.parametrize("basis", [sq.Legendre(4), sq.Fourier(4), sq.Categorical(4)], ids=str)
+def test_the_other_bases_lower(basis):
+    assert_lowers(jax.jit(basis.scaled_functions).trace(np.zeros(8, np.float32)))
+
+
+def test_every_query_lowers_with_mixed_bases_and_cross_terms():
+    bases = [sq.Hermite(2), sq.Hermite(2), sq.Cosine(5, 2), sq.Cosine(5, 2)]
     model = sq.compile(sq.regions.multi_split(2, 2), bases, width=1, product="hadamard")
 
     def queries(model, x, observed):

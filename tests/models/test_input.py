@@ -37,7 +37,7 @@ def test_every_query_names_bad_data(model, query):
         (np.zeros((2, 2, 4)), r"shape \(2, 2, 4\)"),
         ([list("0120")], "must hold real numbers"),
         ([[1j, 0, 0, 0]], "must hold real numbers"),
-        (np.ma.array([ROW], mask=[[1, 0, 0, 0]]), "masked array"),
+        (np.ma.array([ROW], mask=np.eye(1, 4, dtype=bool)), "masked array"),
     ]:
         with pytest.raises(ValueError, match=message):
             QUERIES[query](model, x)

@@ -20,6 +20,8 @@ def assert_exact(model):
     found, likely = np.asarray(model.log_marginal(x)), expected > 1e-4
     zoo.assert_close(model, np.exp(found), expected)
     zoo.assert_close(model, found[likely], np.log(expected[likely]))
+    complete = ~np.isnan(x).any(1)  # however unlikely, these are as accurate as amplitudes are
+    np.testing.assert_allclose(found[complete], np.log(expected[complete]), rtol=0, atol=2e-3)
 
 
 # With the models of test_exact.py, each product meets each graph and each dtype.

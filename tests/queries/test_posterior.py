@@ -14,8 +14,10 @@ def pair(model):
 
 
 @zoo.each("free", "mixture")
-def test_free_weights_and_mixtures_have_posteriors(model, pair):
-    zoo.assert_close(model, pair[0].probs, pair[1])
+def test_free_weights_and_mixtures_have_posteriors(model):
+    x, _ = zoo.every_marginal(model)
+    x = x[np.isnan(x[:, 0])]  # a witness for the mixture's non-structured component
+    zoo.assert_close(model, model.posterior(x)[1].probs, oracle.posteriors(model, x, 1))
 
 
 @zoo.each("tree")

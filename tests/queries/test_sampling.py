@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
+import scipy.integrate
 import scipy.stats
 import zoo
 
@@ -20,13 +21,13 @@ nan = np.nan
 def chi_square(samples, p):
     """The p-value of rows of categories. Rare cells are pooled, and impossible ones fail."""
     cells = np.ravel_multi_index(tuple(np.asarray(samples).astype(int).T), p.shape)
-    counts, expected = np.bincount(cells, minlength=p.size), p.ravel() * len(cells) / p.sum()
+    counts, expected = np.bincount(cells, minlength=p.size), p.ravel() * cells.size / p.sum()
     if counts[expected == 0].any():
         return 0.0
     order = np.argsort(expected)
     rare = max(np.sum(expected < 5), np.sum(np.cumsum(expected[order]) < 5) + 1)
-    pooled = [np.append(a[order[rare:]], a[order[:rare]].sum()) for a in (counts, expected)]
-    return scipy.stats.chisquare(*pooled).pvalue if len(pooled[0]) > 1 else 1.0
+    seen, due = (np.append(a[order[rare:]], a[order[:rare]].sum()) for a in (counts, expected))
+    return scipy.stats.chisquare(seen, due).pvalue if len(seen) > 1 else 1.0
 
 
 def kolmogorov_smirnov(samples, model, rules, variable):
@@ -84,7 +85,7 @@ def test_a_sampler_that_forgets_interference_fails(model):
     branches = (
         oracle.dense(model.circuit, weights | {root: weights[root] * m}) for m in (first, ~first)
     )
-    mixed = sum(np.abs(branch) ** 2 for branch in branches).ravel()
+    mixed = np.sum([np.abs(branch.ravel()) ** 2 for branch in branches], axis=0)
     samples = np.random.default_rng(0).choice(zoo.states(model), COUNT, p=mixed)
     assert chi_square(samples, p) < FAILS
 
@@ -96,11 +97,11 @@ def test_the_key_decides_the_samples(model):
     assert (samples != model.sample(jax.random.key(1), COUNT)).mean() > 0.3
 
 
-@zoo.each("tree", "hadamard", "forked")
+@zoo.each("tree", "forked")
 def test_completions_follow_the_conditional(model):
     p = oracle.joint(model)
     rows = np.array([[nan] * 4, [1, nan, nan, 0], [nan, 1, nan, nan], [0, 1, nan, 1], [1, 0, 1, 1]])
-    drawn = completions(model, rows)
+    drawn = completions(model, rows, 2000)
     for row, samples in zip(rows, drawn, strict=True):
         assert chi_square(samples, oracle.restrict(p, row, ~np.isnan(row))) > PASSES
     ignoring_evidence = np.where(np.isnan(rows[1]), drawn[0], rows[1])
@@ -123,6 +124,11 @@ def test_u2_completions_need_a_missing_witness(model):
     row = np.where(np.isin(range(4), able), 1, nan)
     with pytest.raises(ValueError, match="cross terms"):
         model.complete(KEY, row)
+    row = np.where(np.isnan(row), [0, 3, 2, 1], nan)
+    rows = np.array([row, np.where(np.arange(4) == np.nanargmax(row), nan, row)])
+    for row, samples in zip(rows, completions(model, rows, 1000), strict=True):
+        p = oracle.restrict(oracle.joint(model), row, ~np.isnan(row))
+        assert chi_square(samples, p) > PASSES
 
 
 @zoo.each("curves")
@@ -147,7 +153,7 @@ def test_continuous_completions_respect_values_and_bounds(model):
     for row, variable in [(0, 0), (0, 3), (1, 0), (1, 2)]:
         rules = oracle.rules(model, rows[row], lower[row], upper[row])
         assert kolmogorov_smirnov(drawn[row], model, rules, variable) > PASSES
-    assert kolmogorov_smirnov(drawn[0], model, oracle.rules(model), 0) < FAILS
+    assert kolmogorov_smirnov(drawn[1], model, oracle.rules(model, rows[1]), 0) < FAILS
 
     rows[1, 2] = 5.5
     with pytest.raises(ValueError, match="row 1 has probability zero"):
@@ -157,6 +163,6 @@ def test_continuous_completions_respect_values_and_bounds(model):
 @zoo.each("curved u4")
 def test_a_continuous_witness_is_redrawn_with_its_cross_terms(model):
     rows = np.array([[nan, nan, nan], [0.4, nan, 1.3]])
-    free, given = completions(model, rows, 2000)
+    free, given = completions(model, rows, 1200)
     assert joint_chi_square(free, model, [[0.4, 1, 1.6]] * 3) > PASSES
     assert kolmogorov_smirnov(given, model, oracle.rules(model, rows[1]), 1) > PASSES

@@ -50,7 +50,7 @@ def ask(model, x=X, edge=EDGE, key=KEY):
 def test_jit():
     model, found = small(), ask(small())
 
-    def integrals(rows, upper=np.inf):
+    def integrals(rows, upper: object = np.inf):
         return np.array([oracle.integral(model, oracle.rules(model, r, 0, upper)) for r in rows])
 
     given = np.where(OBSERVED, X, np.nan)
@@ -75,12 +75,12 @@ def test_vmap_over_models_rows_and_keys():
 
 
 def test_grad_by_weights_values_and_bounds():
-    model, names = small(), list(set(ask(small())) - {"sample", "complete"})
+    model, names = small(), sorted(set(ask(small())) - {"sample", "complete"})
 
     @jax.jit
     def gradient(scales):
-        def total(*arguments):
-            found = smooth_queries(*arguments, OBSERVED)
+        def total(model, x, edge):
+            found = smooth_queries(model, x, edge, OBSERVED)
             return jnp.stack([found[name].sum() for name in names]) @ scales
 
         return jax.grad(total, (0, 1, 2))(model, X, EDGE)
