@@ -1,0 +1,60 @@
+"""The notebooks run, in this process and at small sizes, and are committed with their pictures."""
+
+import os
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import nbformat
+import numpy as np
+import pytest
+
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")  # quimb compiles for longer than it would run
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+
+def cells(path):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+def run(name, **sizes):
+    """The notebook's variables at its end. `sizes` replace those of its "parameters" cell."""
+    variables = {}
+    for number, cell in enumerate(cells(NOTEBOOKS / f"{name}.ipynb"), 1):
+        exec(compile(cell.source, f"{name}.ipynb, cell {number}", "exec"), variables)
+        if "parameters" in cell.metadata.get("tags", ()):
+            assert sizes.keys() <= variables.keys()
+            variables |= sizes
+    plt.close("all")
+    return variables
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_has_its_pictures_and_no_errors(path):
+    outputs = [output for cell in cells(path) for output in cell.outputs]
+    assert any(kind.startswith("image/") for output in outputs for kind in output.get("data", ()))
+    assert not any(o.output_type == "error" or o.get("name") == "stderr" for o in outputs)
+
+
+def test_the_compiler_shows_every_stage(capsys):
+    plan = run("compiler", SIDE=6)["plan"]
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("U2 fails", "scan[", "stablehlo.dot_general"))
+    assert all(status in plan._repr_svg_() for status in ("pruned", "pure", "mixed"))
+
+
+def test_the_step_on_images_learns():
+    losses = run("images", WIDTH=2, STEPS=40)["losses"]
+    assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 2
+
+
+def test_a_circuit_fits_the_fringes_and_a_mixture_of_its_size_does_not():
+    found = run("interference", EPOCHS=10, COMPONENTS=[2])
+    true, circuit, mixture = (-f(found["test"]).mean() for f in found["densities"].values())
+    assert circuit < true + 0.03 and mixture > true + 0.15
+
+
+def test_training_an_mps_moves_it_to_the_measured_state():
+    found = run("mps", SITES=6, EPOCHS=2)
+    before, after = (found["fidelity"](found[k], found["target"]) for k in ("model", "trained"))
+    assert 1 - after < (1 - before) / 4
