@@ -1,18 +1,22 @@
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 
 import squnitary as sq
+from squnitary import experiments
 from squnitary.experiments import load, run
 from squnitary.training import Diverged, defaults
 
+ROOT = Path(__file__).parents[2]
 ROWS = np.random.default_rng(0).integers(0, 2, (400, 2)).cumsum(axis=1)
 EXPERIMENT = """
 data: {path: rows.npz}
@@ -143,3 +147,14 @@ def test_two_processes_give_the_single_device_result(folder, command):
     shared, alone = json.loads((folder / "out/metrics.json").read_text()), train("output=alone")
     assert shared["curve"]["train_nats"] == pytest.approx(alone["curve"]["train_nats"], rel=1e-4)
     assert train()["test"] == pytest.approx(alone["test"], rel=1e-4)  # from their checkpoint
+
+
+def test_the_density_script_draws_marginals_that_integrate_to_one(folder, monkeypatch):
+    monkeypatch.setattr(experiments, "use_compilation_cache", lambda: None)
+    script = runpy.run_path(str(ROOT / "scripts" / "draw_density.py"))
+    overrides = ["data.rows=300", "fit.epochs=0", "output=out", "--picture", "rings.png"]
+    script["main"]([str(ROOT / "configs" / "rings.yaml"), *overrides])
+    assert (folder / "rings.png").read_bytes().startswith(b"\x89PNG")
+    figure = script["draw"](sq.load("out/model.npz"), np.array([[-3.5, -3.5], [3.5, 3.5]]))
+    areas = [np.trapezoid(*line.get_data()[::-1]) for axes in figure.axes for line in axes.lines]
+    assert areas == pytest.approx([1, 1], abs=0.02)
