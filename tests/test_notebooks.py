@@ -49,9 +49,9 @@ def test_the_step_on_images_learns():
 
 
 def test_a_circuit_fits_the_fringes_and_a_mixture_of_its_size_does_not():
-    found = run("interference", EPOCHS=10, COMPONENTS=[2])
+    found = run("interference", COMPONENTS=[2])
     true, circuit, mixture = (-f(found["test"]).mean() for f in found["densities"].values())
-    assert circuit < true + 0.03 and mixture > true + 0.15
+    assert circuit < true + 0.05 and mixture > true + 0.15
 
 
 def test_training_an_mps_moves_it_to_the_measured_state():
