@@ -8,6 +8,7 @@ where differentiating the scans would store every product and copy the slots at 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from squnitary.emit.evidence import Evidence
 from squnitary.emit.planar import power_of_two
 from squnitary.emit.weights import split_terms
 from squnitary.lower.nodes import ONE, InputShape
-from squnitary.lower.schedule import IDLE, Stage, Sweep, compact
+from squnitary.lower.schedule import IDLE, Groups, Stage, Sweep, compact, reads_once
 
 Value = Any  # a planar vector or a Density, with a leading axis of lanes or slots
 
@@ -79,26 +80,40 @@ def run(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) ->
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def results(
-    sweep: Sweep, groups: tuple[tuple[int, ...], ...], weights: list[Array], evidence: Evidence
+    sweep: Sweep, groups: Groups, weights: list[Array], evidence: Evidence
 ) -> list[tuple[Value, Array]]:
     """`read` each group of nodes from a sweep that needs nothing from another.
 
     Unless it is being differentiated, the sweep overwrites the slots that it is done with.
     """
-    return _results(compact(sweep, groups), groups, weights, evidence)
+    return _results_forward(compact(sweep, groups), groups, weights, evidence)[0]
 
 
-def _results(
-    sweep: Sweep, groups: tuple[tuple[int, ...], ...], weights: list[Array], evidence: Evidence
-) -> list[tuple[Value, Array]]:
+def _results_forward(
+    sweep: Sweep, groups: Groups, weights: list[Array], evidence: Evidence
+) -> tuple[list[tuple[Value, Array]], Any]:
     slots: Any = run(sweep, weights, evidence, start(sweep, weights[0].dtype))
-    return [read(sweep, slots, nodes) for nodes in groups]
+    return [_apart(read(sweep, slots, nodes), slots) for nodes in groups], (
+        weights,
+        evidence,
+        slots,
+    )
 
 
-results.defvjp(
-    lambda sweep, groups, *inputs: jax.vjp(partial(_results, sweep, groups), *inputs),
-    lambda sweep, groups, pull, cotangent: pull(cotangent),
-)
+def _results_backward(sweep: Sweep, groups: Groups, saved: Any, cotangents: Any) -> Any:
+    weights, evidence, slots = saved
+    in_place = reads_once(sweep, groups)
+    seeds = slots if in_place else start(replace(sweep, given=()), weights[0].dtype)
+    for nodes, (cotangent, _) in zip(groups, cotangents, strict=True):
+        seeds = write(sweep, seeds, nodes, cotangent, 0)
+    idle = jnp.zeros(2, jnp.int32) + _after(
+        cotangents
+    )  # must pull nothing back; two keep this a scatter
+    tables = jax.tree.map(lambda table: table.at[idle].set(0), seeds.values)
+    return backward(sweep, weights, evidence, slots, tables, in_place)[:2]
+
+
+results.defvjp(_results_forward, _results_backward)
 
 
 def _forward(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
@@ -118,27 +133,38 @@ def _forward(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slot
 
 
 def backward(
-    sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots, seeds: dict[int, Value]
+    sweep: Sweep,
+    weights: list[Array],
+    evidence: Evidence,
+    slots: Slots,
+    seeds: dict[int, Value],
+    in_place: bool = False,
 ) -> tuple[list[Array], Evidence, dict[int, Value]]:
-    """Pull cotangents of the slots' values back to the weights, the evidence and every slot."""
+    """Pull cotangents of the slots' values back to the weights, the evidence and every slot.
+
+    `in_place` means that the seeds lie among the values. Where a value has one reader, that
+    reader's step is the last to need it, and leaves its cotangent in its slot.
+    """
     algebra, bound = _algebra(sweep), _bound(sweep, slots, seeds)
 
     def retreat(stage: Stage, found: tuple[Any, ...], step: _Step) -> tuple[tuple[Any, ...], None]:
         to_weight, to_evidence, to_slots = found
-        width = stage.shape.width
+        width, current = stage.shape.width, slots._replace(values=to_slots) if in_place else slots
         exponent = take(slots.exponents[width], step.result)
 
         def node(weight: Array, operands: Any) -> Value:
             return _combine(algebra, *_terms(sweep, stage, step, slots, weight, operands), exponent)
 
-        _, pull = jax.vjp(node, *_fetch(stage, step, weights, evidence, slots))
-        weight, operands = pull(bound(take(to_slots[width], step.result)))
+        fetched = _fetch(stage, step, weights, evidence, current)
+        cotangent = bound(_apart(take(to_slots[width], step.result), slots))
+        weight, operands = jax.vjp(node, *fetched)[1](cotangent)
         if isinstance(stage.shape, InputShape):
             to_evidence = _add(to_evidence, step.variable, operands)
         else:
-            to_slots = dict(to_slots)
+            after = _after(weight) if in_place else 0  # this cotangent needs every operand
+            to_slots, update = dict(to_slots), _put if in_place else _add
             for size, index, operand in zip(_widths(stage), step.operands, operands, strict=True):
-                to_slots[size] = _add(to_slots[size], index, operand)
+                to_slots[size] = update(to_slots[size], index + after, operand)
         return (_add(to_weight, step.weight, weight), to_evidence, to_slots), None
 
     to_weights, to_evidence = jax.tree.map(jnp.zeros_like, (weights, evidence))
@@ -172,7 +198,7 @@ def _bound(sweep: Sweep, slots: Slots, seeds: dict[int, Value]) -> Callable[[Val
     """Shorten each row's cotangent to `clip` times the root's. All values are near unit scale."""
     if sweep.clip is None:
         return lambda cotangent: cotangent
-    seed, _ = read(sweep, slots._replace(values=seeds), [sweep.folded.root])
+    seed, _ = _apart(read(sweep, slots._replace(values=seeds), [sweep.folded.root]), slots)
     limit = sweep.clip * vectors.magnitude(seed)
 
     def bound(cotangent: Array) -> Array:
@@ -215,13 +241,25 @@ def _fetch(
     else:
         pairs = zip(_widths(stage), step.operands, strict=True)
         operands = [take(slots.values[width], index) for width, index in pairs]
-    fetched = take(weights[stage.fold], step.weight), operands
-    if len(step.weight) > 1:
-        return fetched
-    # A gather of one lane is a slice. XLA would fuse it into the products, which then run three
-    # times slower on a CPU. A branch that is always taken keeps them apart.
-    never = partial(jax.tree.map, jnp.zeros_like, fetched)
-    return jax.lax.cond(step.weight[0] >= 0, lambda: fetched, never)
+    return _apart((take(weights[stage.fold], step.weight), operands), slots)
+
+
+def _apart(lanes: Any, slots: Slots) -> Any:
+    """What was gathered, computed before its readers.
+
+    A gather of one lane is a slice, which XLA would fuse into its readers. On a CPU that triples
+    the time of a product, and forces copies of the table. A branch that is always taken stops it.
+    """
+    if len(jax.tree.leaves(lanes)[0]) > 1:
+        return lanes
+    always = next(iter(slots.exponents.values()))[-1, 0] < jnp.iinfo(jnp.int32).max
+    return jax.lax.cond(always, lambda: lanes, lambda: jax.tree.map(jnp.zeros_like, lanes))
+
+
+def _after(tree: Any) -> Array:
+    """Zero, once `tree` is computed. Added to an index, it makes a write to a table wait for the
+    reads that `tree` needs. Without that order XLA copies the table."""
+    return (0 * jax.tree.leaves(tree)[0].ravel()[0].real).astype(jnp.int32)
 
 
 def _terms(
@@ -257,13 +295,14 @@ def _combine(
 
 
 def _store(slots: Slots, width: int, index: Any, value: Value, exponent: Array | int) -> Slots:
-    def put(table: Array, new: Array | int) -> Array:
-        return table.at[index].set(new, mode="promise_in_bounds")
-
     return Slots(
-        slots.values | {width: jax.tree.map(put, slots.values[width], value)},
-        slots.exponents | {width: put(slots.exponents[width], exponent)},
+        slots.values | {width: _put(slots.values[width], index, value)},
+        slots.exponents | {width: _put(slots.exponents[width], index, exponent)},
     )
+
+
+def _put(tree: Any, index: Any, update: Any) -> Any:
+    return jax.tree.map(lambda t, u: t.at[index].set(u, mode="promise_in_bounds"), tree, update)
 
 
 def _add(tree: Any, index: Array, update: Any) -> Any:

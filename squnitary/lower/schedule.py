@@ -4,6 +4,7 @@ Each step of a loop evaluates several independent nodes of one shape, its lanes.
 operands by slot, so one loop serves every level of a tree, and every site of a chain.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from typing import Literal, NamedTuple
 from squnitary.lower.costs import Algebra, Purity, flops, scratch, value_size
 from squnitary.lower.folds import FEW_STAGES, Folded, runs
 from squnitary.lower.nodes import ONE, Shape
+
+Groups = tuple[tuple[int, ...], ...]  # nodes, in groups of one width
 
 IDLE = -1  # a lane with nothing to do; it reads and writes slot 0, which holds nothing else
 
@@ -89,12 +92,11 @@ def schedule(
 
 
 @lru_cache(maxsize=64)
-def compact(sweep: Sweep, kept: tuple[tuple[int, ...], ...]) -> Sweep:
+def compact(sweep: Sweep, kept: Groups) -> Sweep:
     """The same sweep in fewer slots: each is reused once its last reader has run."""
     nodes, widths = sweep.folded.nodes, sweep.folded.widths
     steps = [[n for n in step if n != IDLE] for stage in sweep.stages for step in stage.steps]
-    readers = Counter(operand for step in steps for n in step for operand in nodes[n].operands)
-    readers.update(node for group in kept for node in group)
+    readers = _readers(sweep, kept)
     slots, counts = {IDLE: 0}, dict.fromkeys(sweep.counts, 1)
     spare: dict[int, list[int]] = defaultdict(list)
     for number, step in enumerate([sweep.given, *steps]):
@@ -108,6 +110,16 @@ def compact(sweep: Sweep, kept: tuple[tuple[int, ...], ...]) -> Sweep:
                 counts[widths[node]] += 1
             slots[node] = spare[widths[node]].pop()
     return replace(sweep, slots=slots, counts=counts)
+
+
+def reads_once(sweep: Sweep, kept: Groups) -> bool:
+    """Whether the sweep is a forest that reads nothing from outside, with `kept` as its roots."""
+    return not sweep.given and set(_readers(sweep, kept).values()) == {1}
+
+
+def _readers(sweep: Sweep, kept: Groups) -> Counter[int]:
+    nodes = (sweep.folded.nodes[n] for n in sweep.slots.keys() - {IDLE, *sweep.given})
+    return Counter(itertools.chain(*kept, *(node.operands for node in nodes)))
 
 
 def operands_outside(folded: Folded, nodes: Collection[int]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary.optim.stiefel import from_wide, to_wide
+from squnitary.optim.stiefel import conjugate, from_wide, to_wide
 
 CHUNK_SIZE = 1 << 15  # entries that a CPU updates at once, so that they stay in cache
 
@@ -35,9 +35,7 @@ def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformati
 
 
 def _apply(rule: optax.GradientTransformation, gradient: Array, state: Any, weight: Array) -> Any:
-    g = to_wide(gradient)
-    conjugate = g * jnp.array([1, -1][: g.shape[-3]], g.dtype)[:, None, None]
-    update, state = rule.update(conjugate, state, to_wide(weight))
+    update, state = rule.update(conjugate(to_wide(gradient)), state, to_wide(weight))
     return from_wide(jnp.asarray(update), weight), state
 
 

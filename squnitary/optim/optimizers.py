@@ -45,7 +45,7 @@ def landing_pc(
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon)
     scale = scale_by_matrix_rms(decay)
-    return matrixwise(optax.chain(_momentum(momentum), tangent(), scale, step))
+    return matrixwise(optax.chain(_momentum(momentum), tangent(exact=False), scale, step))
 
 
 def retraction(
@@ -53,7 +53,7 @@ def retraction(
 ) -> optax.GradientTransformation:
     """The direction of `landing_pc`, with an exact projection after every step."""
     scale, step = scale_by_matrix_rms(decay), retract(learning_rate)
-    return matrixwise(optax.chain(_momentum(momentum), tangent(), scale, step))
+    return matrixwise(optax.chain(_momentum(momentum), tangent(exact=False), scale, step))
 
 
 def conjugate() -> optax.GradientTransformation:

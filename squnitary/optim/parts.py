@@ -1,6 +1,7 @@
 """The steps of Landing, as optax transformations to chain inside `matrixwise`.
 
-Each treats every matrix on its own, and sees it in the real form (…, parts, rows, columns).
+Each treats every matrix on its own, and sees it in the real form (…, parts, rows, columns). The
+order is: any elementwise transformations, `tangent`, perhaps `scale_by_matrix_rms`, and `land`.
 """
 
 from collections.abc import Callable
@@ -11,51 +12,64 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary.optim.stiefel import excess, gram, norm, project_wide, times
+from squnitary.optim.stiefel import dagger, excess, gram, inner, norm, project_wide, times
 
 
 class RmsState(NamedTuple):
     steps: Array
-    squares: Any  # for each matrix, the running mean of its squared norm
+    squares: Array  # for each matrix, the running mean of its squared norm
 
 
 class LandState(NamedTuple):
     steps: Array
-    distance: Any  # for each matrix, ‖XX† − I‖ before the last step
+    distance: Array  # for each matrix, ‖XX† − I‖ before the last step
 
 
-def tangent() -> optax.GradientTransformation:
-    """G ↦ ½ (XX†G − XG†X), the part of a direction that leaves XX† unchanged to first order."""
+class Direction(NamedTuple):
+    """free + mix · X. It stays unformed, so that `land` can add its own multiple of X for free."""
 
-    def along(g: Array, x: Array) -> Array:
-        return times(gram(x, x) / 2, g) - times(gram(x, g) / 2, x)
+    free: Array
+    mix: Array
+    length: Array  # its Frobenius norm
 
-    return optax.stateless(lambda updates, params: jax.tree.map(along, updates, params))
+
+def tangent(*, exact: bool = True) -> optax.GradientTransformation:
+    """G ↦ ½ (XX†G − XG†X), the part of a direction that leaves XX† unchanged to first order.
+
+    Without `exact` it is ½ (G − XG† (2I − XX†) X), which is the same on the manifold, tangent up
+    to ‖XX† − I‖² near it, and saves two of a step's five large products.
+    """
+
+    def along(g: Array, x: Array) -> Direction:
+        b, e = gram(x, g), excess(x)
+        if exact:
+            formed = (g + times(e, g) - times(b, x)) / 2
+            return Direction(formed, jnp.zeros_like(b), norm(formed))
+        c, whole = b - times(b, e), inner(g, g)
+        squared = whole + inner(c, c + times(c, e) - 2 * dagger(b))
+        squared = jnp.maximum(squared, 16 * jnp.finfo(g.dtype).eps * whole)  # what rounding leaves
+        return Direction(g / 2, -c / 2, jnp.where(jnp.isnan(squared), jnp.inf, squared) ** 0.5 / 2)
+
+    return optax.stateless(along)  # pyright: ignore[reportArgumentType]
 
 
 def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
-    """Divide each matrix by the running root mean square of its Frobenius norm.
+    """Divide each matrix's tangent direction by the running root mean square of its length.
 
     One number per matrix keeps a tangent direction tangent, which Adam's scale per entry does not.
     """
 
-    def init(params: Any) -> RmsState:
-        return RmsState(jnp.zeros((), jnp.int32), jax.tree.map(_per_matrix, params))
+    def init(x: Any) -> RmsState:
+        return RmsState(jnp.zeros((), jnp.int32), _per_matrix(x))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RmsState]:
-        count = optax.safe_increment(state.steps)
-
-        def average(direction: Array, old: Array) -> Array:
-            share = ((1 - decay) / (1 - decay**count)).astype(old.dtype)
-            new = jnp.minimum(jnp.square(norm(direction)), jnp.finfo(old.dtype).max / 2)
-            return old + share * (new - old)
-
-        def scale(direction: Array, squares: Array) -> Array:
-            factor = jax.lax.rsqrt(jnp.maximum(squares, jnp.finfo(squares.dtype).tiny))
-            return direction * factor[..., None, None, None]
-
-        squares = jax.tree.map(average, updates, state.squares)
-        return jax.tree.map(scale, updates, squares), RmsState(count, squares)
+        (free, mix, length), steps = updates, optax.safe_increment(state.steps)
+        info = jnp.finfo(length.dtype)
+        share = jnp.asarray((1 - decay) / (1 - decay**steps), length.dtype)
+        squares = state.squares + share * (jnp.minimum(length**2, info.max / 2) - state.squares)
+        factor = jax.lax.rsqrt(jnp.maximum(squares, info.tiny))
+        scaled = Direction(_each(factor) * free, _each(factor) * mix, factor * length)
+        return scaled, RmsState(steps, squares)
 
     return optax.GradientTransformation(init, update)
 
@@ -77,22 +91,24 @@ def land(
             f"Landing needs attraction > 0 and 0 < epsilon < 1, not {attraction} and {epsilon}."
         )
 
-    def step(direction: Array, x: Array, rate: Array) -> tuple[Array, Array]:
-        d, normal = norm(excess(x)), times(excess(x), x)
-        far = ~(d <= epsilon * 1.001)  # a safe step may end on the boundary, give or take rounding
-        field = direction + attraction * normal
-        g = jnp.maximum(norm(field), jnp.finfo(d.dtype).eps)
+    def step(direction: Direction, x: Array, rate: Array) -> tuple[Array, Array]:
+        free, mix, length = direction
+        e = excess(x)
+        d = norm(e)
+        # The two terms are orthogonal, and the second is no longer than λd √(1 + d).
+        g = jnp.sqrt(length**2 + (attraction * d) ** 2 * (1 + d) + jnp.finfo(d.dtype).tiny)
         slack = attraction * d * (1 - d) / g
         safe = (slack + jnp.sqrt(jnp.maximum(slack**2 + epsilon - d, 0))) / g
-        rate = jnp.minimum(jnp.minimum(rate, 1 / (2 * attraction)), safe)
-        update = -rate[..., None, None, None] * field
-
-        def rescue() -> Array:
-            home = -normal / (2 * (1 + d[..., None, None, None]))
-            home = project_wide(x) - x if project else home
-            return jnp.where(far[..., None, None, None], home, update)
-
-        return jax.lax.cond(far.any(), rescue, lambda: update), d
+        rate = _each(jnp.minimum(jnp.minimum(rate, 1 / (2 * attraction)), safe))
+        far = ~(d <= epsilon * 1.001)  # a safe step may end on the boundary, give or take rounding
+        mix = jnp.where(_each(far), e / _each(2 + 2 * d), rate * (mix + attraction * e))
+        update = times(-mix, x) - jnp.where(_each(far), 0, rate) * free
+        if project:
+            near = update
+            update = jax.lax.cond(
+                far.any(), lambda: jnp.where(_each(far), project_wide(x) - x, near), lambda: near
+            )
+        return update, d
 
     return _stepping(learning_rate, step)
 
@@ -100,8 +116,9 @@ def land(
 def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """T ↦ the update that takes X to the semi-unitary matrix nearest X − ηT."""
 
-    def step(direction: Array, x: Array, rate: Array) -> tuple[Array, Array]:
-        return project_wide(x - rate * direction) - x, norm(excess(x))
+    def step(direction: Direction, x: Array, rate: Array) -> tuple[Array, Array]:
+        moved = x - rate * (direction.free + times(direction.mix, x))
+        return project_wide(moved) - x, norm(excess(x))
 
     return _stepping(learning_rate, step)
 
@@ -117,23 +134,22 @@ def distance(state: optax.OptState) -> Array:
 
 def _stepping(
     learning_rate: optax.ScalarOrSchedule,
-    step: Callable[[Array, Array, Array], tuple[Array, Array]],
+    step: Callable[[Direction, Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformation:
-    def init(params: Any) -> LandState:
-        return LandState(jnp.zeros((), jnp.int32), jax.tree.map(_per_matrix, params))
+    def init(x: Any) -> LandState:
+        return LandState(jnp.zeros((), jnp.int32), _per_matrix(x))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, LandState]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
-        directions, tree = jax.tree.flatten(updates)
-        results = [
-            step(direction, weight, jnp.asarray(rate, weight.dtype))
-            for direction, weight in zip(directions, jax.tree.leaves(params), strict=True)
-        ]
-        updates, distances = (tree.unflatten([pair[n] for pair in results]) for n in (0, 1))
-        return updates, LandState(optax.safe_increment(state.steps), distances)
+        updates, d = step(updates, params, jnp.asarray(rate, params.dtype))
+        return updates, LandState(optax.safe_increment(state.steps), d)
 
     return optax.GradientTransformation(init, update)
 
 
 def _per_matrix(x: Array) -> Array:
     return jnp.zeros(x.shape[:-3], x.dtype)
+
+
+def _each(numbers: Array) -> Array:
+    return numbers[..., None, None, None]

@@ -50,8 +50,21 @@ def excess(x: Array) -> Array:
     return gram(x, x) - np.eye(parts * rows, rows, dtype=x.dtype).reshape(parts, rows, rows)
 
 
+def conjugate(x: Array) -> Array:
+    return x * jnp.array([1, -1][: x.shape[-3]], x.dtype)[:, None, None]
+
+
+def dagger(x: Array) -> Array:
+    return conjugate(x).mT
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Re tr(AB†)."""
+    return (a * b).reshape(*a.shape[:-3], -1).sum(-1)
+
+
 def norm(x: Array) -> Array:
-    return jnp.sqrt(jnp.square(x).reshape(*x.shape[:-3], -1).sum(-1))
+    return jnp.sqrt(inner(x, x))
 
 
 def project(x: Array) -> Array:

@@ -146,3 +146,12 @@ def test_misuse_is_named():
         sq.landing(0.1, epsilon=2.0)
     with pytest.raises(ValueError, match="no Landing"):
         optim.distance(optax.adam(0.1).init(x))
+
+
+def test_the_first_step_of_landing_pc_is_tangent_and_as_long_as_the_learning_rate():
+    x, g = polar(gaussian(0, 3, 6)) + 0.005 * gaussian(1, 3, 6), 50 * gaussian(2, 3, 6)
+    optimizer = sq.landing_pc(0.01)
+    update, _ = optimizer.update(g, optimizer.init(x), x)
+    along = np.asarray(update) + 0.01 * (x @ dagger(x) - np.eye(3)) @ x
+    assert np.linalg.norm(along) == pytest.approx(0.01, rel=1e-4)
+    assert np.linalg.norm(along @ dagger(x) + x @ dagger(along)) < 0.02 * drift(x) ** 2
