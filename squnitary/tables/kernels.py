@@ -59,11 +59,11 @@ def _optimizer(rate: Any) -> optax.GradientTransformation:
     Landing itself would take the rows of zeros for a distance to be closed.
     """
 
-    def move(direction: Array, weight: Array) -> Array:
-        moved = weight - rate * direction
+    def move(direction: Any, weight: Any) -> Array:
+        moved = weight - rate * (direction.free + times(direction.mix, weight))
         return moved - times(excess(moved), moved) / 2 - weight
 
-    step = optax.stateless(lambda updates, params: jax.tree.map(move, updates, params))
+    step = optax.stateless(move)
     parts = optax.ema(0.9, debias=False), optim.tangent(), optim.scale_by_matrix_rms(), step
     return optim.matrixwise(optax.chain(*parts))
 
