@@ -103,12 +103,15 @@ def binary(name: str, folder: Path) -> Iterator[Result]:
     }
 
 
-def imputation(name: str, folder: Path, seed: int = 0) -> Iterator[Result]:
-    """Every method sees only the table with the holes, and is judged on the removed cells."""
+def with_holes(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A table, and the cells to remove. Every method sees only the rest, and is judged on these."""
     truth = read_mixed(name)
-    removed = truth.notna() & (np.random.default_rng(seed).random(truth.shape) < HOLES)
-    holes = truth.mask(removed)
-    imputer = sq.tables.Imputer()
+    return truth, truth.notna() & (np.random.default_rng(0).random(truth.shape) < HOLES)
+
+
+def imputation(name: str, folder: Path) -> Iterator[Result]:
+    truth, removed = with_holes(name)
+    holes, imputer = truth.mask(removed), sq.tables.Imputer()
     guess, seconds = timed(lambda: imputer.fit_transform(holes))
     intervals = imputer.intervals(holes, LEVEL)
     bounds = {
@@ -119,34 +122,50 @@ def imputation(name: str, folder: Path, seed: int = 0) -> Iterator[Result]:
     figures = errors(truth, guess, removed) | coverage(truth, removed, bounds)
     yield {"method": "squnitary", **figures, "cpu_seconds": seconds}
 
-    design = Design(holes)
+
+def peers(name: str, folder: Path) -> Iterator[Result]:
+    truth, removed = with_holes(name)
     for peer in (SimpleImputer(), KNNImputer(), IterativeImputer(random_state=0)):
-        filled, seconds = timed(lambda peer=peer: peer.fit_transform(design.matrix))
+        regresses = isinstance(peer, IterativeImputer)
+        design = Design(truth.mask(removed), reference=regresses)
+        filled, seconds = timed(lambda peer=peer, design=design: peer.fit_transform(design.matrix))
         figures = errors(truth, design.table(filled), removed)
-        if isinstance(peer, IterativeImputer):
-            theirs = design.bounds(peer, filled)
-            figures |= coverage(truth, removed, {column: theirs[column] for column in bounds})
+        if regresses:
+            bounds = design.bounds(peer, filled)
+            ordered = [column for column in bounds if not truth[column].isin((0, 1)).all()]
+            figures |= coverage(truth, removed, {column: bounds[column] for column in ordered})
         yield {"method": type(peer).__name__, **figures, "cpu_seconds": seconds}
 
 
 class Design:
-    """A table as scikit-learn's imputers need it: standardised numbers and one-hot categories."""
+    """A table as scikit-learn's imputers need it: standardised numbers and one-hot categories.
 
-    def __init__(self, table: pd.DataFrame) -> None:
+    With `reference`, the commonest label has no column. A regression would otherwise explain each
+    label's column by its siblings, which are missing whenever it is.
+    """
+
+    def __init__(self, table: pd.DataFrame, reference: bool) -> None:
         numbers = table.select_dtypes("number")
         self.mean, self.sd = numbers.mean(), numbers.std()
         self.hot = {
-            name: pd.get_dummies(cells, dtype=float).mask(cells.isna(), axis=0)
+            name: pd.get_dummies(cells, dtype=float)[cells.value_counts().index].mask(
+                cells.isna(), axis=0
+            )
             for name, cells in table.select_dtypes(exclude="number").items()
         }
-        self.matrix = np.hstack([(numbers - self.mean) / self.sd, *self.hot.values()])
+        self.skip = int(reference)
+        labels = (hot.iloc[:, self.skip :] for hot in self.hot.values())
+        self.matrix = np.hstack([(numbers - self.mean) / self.sd, *labels])
 
     def table(self, matrix: np.ndarray) -> pd.DataFrame:
         start = len(self.mean)
         table = pd.DataFrame(matrix[:, :start], columns=self.mean.index) * self.sd + self.mean
         for name, hot in self.hot.items():
-            table[name] = hot.columns[matrix[:, start : start + hot.shape[1]].argmax(axis=1)]
-            start += hot.shape[1]
+            scores = matrix[:, start : start + hot.shape[1] - self.skip]
+            start += scores.shape[1]
+            if self.skip:
+                scores = np.c_[1 - scores.sum(axis=1), scores]
+            table[name] = hot.columns[scores.argmax(axis=1)]
         return table
 
     def bounds(self, imputer: IterativeImputer, filled: np.ndarray) -> dict[str, tuple[Any, Any]]:
@@ -206,8 +225,11 @@ def gaussian_mixture(train: np.ndarray, test: np.ndarray) -> Result:
 
 def speed(name: str, folder: Path) -> Iterator[Result]:
     """The wall time of `squnitary fit` in a new process, for ten columns of diamonds."""
+    rows, _, holes = name.partition("-")
+    table = read_mixed("diamonds", int(rows)).convert_dtypes()
+    removed = np.random.default_rng(0).random(table.shape) < HOLES * bool(holes)
     with tempfile.TemporaryDirectory() as scratch:
-        read_mixed("diamonds", int(name)).to_csv(f"{scratch}/table.csv", index=False)
+        table.mask(removed).to_csv(f"{scratch}/table.csv", index=False)
         command = [sys.executable, "-m", "squnitary", "fit", "table.csv", "-o", "model.npz", "-q"]
         cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
         start = time.perf_counter()
@@ -218,8 +240,9 @@ def speed(name: str, folder: Path) -> Iterator[Result]:
 PARTS = {
     "binary": (binary, LEARNSPN),
     "imputation": (imputation, CONTINUOUS),
+    "peers": (peers, CONTINUOUS),
     "likelihood": (likelihood, CONTINUOUS),
-    "speed": (speed, ("300", "50000")),
+    "speed": (speed, ("300", "300-holes", "50000", "50000-holes")),
 }
 
 

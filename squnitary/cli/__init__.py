@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from squnitary import __version__
 from squnitary.cli import tables, train
@@ -45,8 +46,13 @@ def _run(arguments: Sequence[str] | None) -> int:
         sys.stdout.flush()
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="squnitary",
         description="Train squared unitary circuits, and ask them exact probabilistic questions.",
     )

@@ -12,13 +12,15 @@ import pandas as pd
 from squnitary import experiments, tables
 from squnitary.files import replacing
 from squnitary.tables.columns import Numbers
-from squnitary.tables.evidence import modelled
+from squnitary.tables.evidence import MAX_CELLS, modelled
 from squnitary.tables.notes import TableWarning, note
 from squnitary.tables.reading import Options, Sheet, read_sheet
 from squnitary.tables.writing import as_text, is_parquet, typed, write_table, write_text
 
 if TYPE_CHECKING:
     from squnitary.tables.model import TableModel
+
+MAX_DRAWS = 1000
 
 
 def run(name: str, arguments: Namespace) -> None:
@@ -62,6 +64,8 @@ def score(arguments: Namespace) -> None:
 def impute(arguments: Namespace) -> None:
     model, sheet = _open(arguments)
     level, draws = arguments.intervals, arguments.draws
+    if draws and draws > (most := max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))):
+        raise ValueError(f"--draws can be at most {most:,} for a table of this size.")
     extra = sheet.cells[[]] if level is None else model.intervals(sheet.values, level)
     method = "draw" if draws else "median" if arguments.median else "mean"
     seeds = [arguments.seed << 32 | draw for draw in range(draws or 1)]

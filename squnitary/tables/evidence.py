@@ -11,6 +11,7 @@ import pandas as pd
 from squnitary.tables.columns import Categories, Column, Ignored, Numbers
 from squnitary.tables.inference import require_column
 
+MAX_CELLS = 100_000_000  # drawn at once
 MAX_RANGES = 6  # each may triple the number of boxes
 _BLOCK_ROWS = 256  # every batch has this size, so that a query compiles once
 _NARROW = 1e-8  # a range with less probability than this counts as a point

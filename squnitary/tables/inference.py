@@ -1,6 +1,7 @@
 """Deciding what kind of column each one is, and fitting its description."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 
 from squnitary.tables import cells as read
 from squnitary.tables.columns import Categories, Column, Ignored, Numbers, parse_ordered
-from squnitary.tables.notes import first_cell
+from squnitary.tables.notes import first_cell, note
 from squnitary.tables.transforms import fit_transform
 
 TYPES = ("categorical", "boolean", "integer", "continuous", "date")
@@ -105,8 +106,20 @@ def _categories(name: str, cells: pd.Series) -> Categories:
     counts = np.bincount(merged[codes])
     order = np.argsort(-counts, kind="stable")
     labels = tuple(_plain(value) for value in values[first][order])
+    _note_lookalikes(name, labels)
     kind = "categorical" if len(labels) > 1 else "constant"
     return Categories(name, kind, labels, tuple(counts[order].tolist()))
+
+
+def _note_lookalikes(name: str, labels: tuple[Any, ...]) -> None:
+    """Labels that differ only in case, width or a full stop may be slips, or may be meant."""
+    seen: dict[str, Any] = {}
+    for value in labels:
+        key = unicodedata.normalize("NFKC", str(value)).casefold().rstrip(".")
+        if key in seen:
+            note(f"Column {name!r} holds both {seen[key]!r} and {value!r}, as separate labels.")
+            return
+        seen[key] = value
 
 
 def _boolean(name: str, cells: pd.Series) -> Categories:

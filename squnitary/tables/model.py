@@ -17,6 +17,7 @@ from squnitary.tables import inquiry, marginals, padding
 from squnitary.tables.cells import filled
 from squnitary.tables.columns import Categories, Column, Numbers
 from squnitary.tables.evidence import (
+    MAX_CELLS,
     Evidence,
     blocks,
     is_range,
@@ -27,7 +28,6 @@ from squnitary.tables.evidence import (
 )
 from squnitary.tables.reading import with_text_names
 
-MAX_CELLS = 100_000_000  # in one sample
 _VERSION = 1
 
 Reader = Callable[[Categories | Numbers, np.ndarray], np.ndarray]
@@ -84,7 +84,8 @@ class TableModel:
     def intervals(self, frame: pd.DataFrame, level: float = 0.9) -> pd.DataFrame:
         """How sure each imputation is. Observed cells, and columns without holes, are left out.
 
-        An ordered column gives NAME_low and NAME_high, a central interval of probability `level`.
+        An ordered column gives NAME_low and NAME_high, a central interval whose probability is
+        `level`, or as near to it as whole numbers and spikes allow.
         Any other gives NAME_probability, that of its likeliest label.
         """
         if not 0 < level < 1:

@@ -87,6 +87,7 @@ def test_sample_and_query_take_values_and_ranges(run):
         ("fit holes.csv -o out.csv --type age=number", "Choose from"),
         ("score holes.csv holes.csv -o out.csv", "not a squnitary model"),
         ("impute model.npz holes.csv --intervals 90 -o out.csv", "between 0 and 1"),
+        ("impute model.npz holes.csv --draws 5000 -o out.csv", "at most 1,000"),
         ("sample model.npz --given town -o out.csv", "COLUMN=VALUE"),
         ("sample model.npz -n 999999999999 -o out.csv", "number of rows"),
         ("query model.npz wage -o out.csv", "no column 'wage'"),
@@ -96,3 +97,19 @@ def test_an_error_is_one_line_and_leaves_no_file(run, command, message):
     out, err = run(command, status=1)
     assert out == "" and message in err and err.count("\n") == 1
     assert sorted(path.name for path in Path().iterdir()) == ["holes.csv", "model.npz"]
+
+
+@pytest.mark.parametrize("command", ["fit holes.csv", "sample model.npz -n many", "guess"])
+def test_a_mistake_in_the_arguments_is_one_line(run, capsys, command):
+    with pytest.raises(SystemExit, match="2"):
+        run(command)
+    err = capsys.readouterr().err
+    assert err.count("\n") == 1 and "--help" in err
+
+
+@pytest.mark.parametrize("command", ["score", "impute", "impute --draws 2 --intervals 0.9"])
+def test_a_table_without_rows_gives_its_header(run, command):
+    header = HOLES.splitlines()[0]
+    Path("none.csv").write_text(header)
+    [line] = run(f"{command} model.npz none.csv").out.splitlines()
+    assert line.startswith(header)

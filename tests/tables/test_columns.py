@@ -70,6 +70,12 @@ def test_a_cell_that_does_not_fit_its_column_is_named(values, kind, message):
         column(values, kind=kind)
 
 
+@pytest.mark.parametrize("slip", ["OSLO", "Oslo.", "Ｏｓｌｏ"])
+def test_labels_that_look_alike_stay_apart_with_a_note(slip):
+    with pytest.warns(TableWarning, match=f"both 'Oslo' and '{slip}'"):
+        assert column(["Oslo", "Oslo", "Rome", slip]).states == 3
+
+
 def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     labels = [f"c{i}" for i in range(100)]
     fitted = column(np.repeat(labels, np.arange(1, 101)))
