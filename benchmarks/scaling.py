@@ -26,7 +26,7 @@ def queries() -> Iterator[str]:
         "complete": ("complete", model.explain("complete")),
         "posterior": ("posterior", model.explain("posterior")),
     }
-    results = compare([Job("ours", "query", {"name": n, "width": 16}) for n in plans], REPEATS)
+    results = compare([Job("ours", "query", {"name": n, "width": 16}) for n in plans], 1, 5)
     yield "| query | seconds | × log_prob | × its FLOPs |\n|---|--:|--:|--:|"
     for (name, plan), result in zip(plans.values(), results, strict=True):
         measured, predicted = result["median"] / results[0]["median"], plan.flops / model.plan.flops

@@ -110,6 +110,9 @@ def draw(axes: Axes, results: dict[str, list[Metrics]]) -> None:
             [r["parameters"] for r in runs], [bits(r, "test") for r in runs], "o-", label=name
         )
     axes.set(xscale="log", xlabel="parameters", ylabel="test bits per dimension")
+    sizes = [run["parameters"] for run in next(iter(results.values()))]
+    axes.set_xticks(sizes, [f"{size / 1e6:.2g} M" for size in sizes])
+    axes.minorticks_off()
     axes.legend()
 
 

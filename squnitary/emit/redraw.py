@@ -15,7 +15,7 @@ from squnitary.bases import Basis
 from squnitary.circuit.properties import witnesses
 from squnitary.emit import draws, planar, sweep
 from squnitary.emit.evidence import Evidence
-from squnitary.emit.sweep import Slots
+from squnitary.emit.slots import Slots, start
 from squnitary.lower.nodes import InputShape
 from squnitary.lower.plans import Plan
 from squnitary.lower.schedule import Sweep
@@ -39,7 +39,7 @@ def redraw(
     width = jnp.array([folded.widths[n] for n in sums])[number]
 
     def evaluate(values: Array) -> Slots:
-        return sweep.run(vectors, weights, Evidence(values), sweep.start(vectors, weights[0].dtype))
+        return sweep.run(vectors, weights, Evidence(values), start(vectors, weights[0].dtype))
 
     slots = evaluate(drawn)
     conjugate = planar.split(planar.join(v).conj())[0]

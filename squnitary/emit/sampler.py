@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary.emit import draws, sweep, vectors
+from squnitary.emit import draws, vectors
 from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence
 from squnitary.emit.planar import exponent_of, power_of_two
 from squnitary.emit.redraw import redraw
-from squnitary.emit.sweep import Slots
+from squnitary.emit.slots import Slots, take
 from squnitary.emit.weights import split_terms
 from squnitary.lower.nodes import InputShape
 from squnitary.lower.plans import Plan
@@ -67,7 +67,7 @@ def run_tape(
 
     def step(state: tuple[Array, Array], code: _Code) -> tuple[tuple[Array, Array], None]:
         registers, drawn = state
-        operands = [sweep.take(registers, code.reads[n : n + 1]) for n in range(3)]
+        operands = [take(registers, code.reads[n : n + 1]) for n in range(3)]
         result, variable, value = jax.lax.switch(
             code.branch, branches, code, operands, drawn, noise[code.noise]
         )
@@ -104,7 +104,7 @@ def _execute(
     plan, weights, evidence, free, _ = context
     nowhere = jnp.full(plan.rows, len(drawn), jnp.int32)
     variable, value, changed = code.variable, jnp.zeros_like(share), jnp.zeros(plan.rows, bool)
-    shape, weight = plan.folded.folds[fold].shape, sweep.take(weights[fold], code.weight[None])
+    shape, weight = plan.folded.folds[fold].shape, take(weights[fold], code.weight[None])
     v = operands[0][:, :, : shape.width]
     if operation == "redraw":
         result, variable, value, changed = redraw(
@@ -145,7 +145,7 @@ def _operand_integrals(
     table[members] = [[densities.slots[o] for o in folded.nodes[n].operands] for n in members]
     widths = [folded.widths[operand] for operand in folded.nodes[members[0]].operands]
     return [
-        sweep.take((slots.values[width], slots.exponents[width]), jnp.asarray(table)[node, n])
+        take((slots.values[width], slots.exponents[width]), jnp.asarray(table)[node, n])
         for n, width in enumerate(widths)
     ]
 

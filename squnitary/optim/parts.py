@@ -59,8 +59,8 @@ def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
     One number per matrix keeps a tangent direction tangent, which Adam's scale per entry does not.
     """
 
-    def init(x: Any) -> RmsState:
-        return RmsState(jnp.zeros((), jnp.int32), _per_matrix(x))
+    def init(params: Any) -> RmsState:
+        return RmsState(jnp.zeros((), jnp.int32), _per_matrix(params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RmsState]:
         (free, mix, length), steps = updates, optax.safe_increment(state.steps)
@@ -136,8 +136,8 @@ def _stepping(
     learning_rate: optax.ScalarOrSchedule,
     step: Callable[[Direction, Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformation:
-    def init(x: Any) -> LandState:
-        return LandState(jnp.zeros((), jnp.int32), _per_matrix(x))
+    def init(params: Any) -> LandState:
+        return LandState(jnp.zeros((), jnp.int32), _per_matrix(params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, LandState]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate

@@ -15,6 +15,7 @@ from squnitary.circuit.ir import Circuit
 from squnitary.emit import sweep
 from squnitary.emit.evidence import Evidence
 from squnitary.emit.planar import power_of_two
+from squnitary.emit.slots import Value, read
 from squnitary.lower.folds import fold
 from squnitary.lower.nodes import InputShape
 from squnitary.queries.likelihood import log_norm
@@ -60,14 +61,14 @@ def environments(program: Program, evidence: Evidence) -> Environments:
     def block(part: Evidence) -> tuple[dict[int, Array], Array]:
         of, slots = evaluate(lowered.densities, weights, part)
 
-        def log_root(values: dict[int, sweep.Value]) -> Array:
+        def log_root(values: dict[int, Value]) -> Array:
             return log_mass(*root_mass(of, slots._replace(values=values)))
 
         logs, pull = jax.vjp(log_root, slots.values)
         *_, cotangents = sweep.backward(of, weights, part, slots, *pull(jnp.ones_like(logs)))
         matrices = {}
         for number, nodes in inputs.items():
-            gradient, exponent = sweep.read(of, slots._replace(values=cotangents), nodes)
+            gradient, exponent = read(of, slots._replace(values=cotangents), nodes)
             factor = power_of_two(-2 * exponent, logs.dtype)[..., None, None]
             matrices[number] = (gradient.matrix * factor).swapaxes(0, 1)
         return matrices, logs

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary.emit import planar, sweep
+from squnitary.emit import planar
 from squnitary.emit.evidence import Evidence
-from squnitary.emit.sweep import Slots
+from squnitary.emit.slots import Slots, read
 from squnitary.lower.schedule import Sweep
 from squnitary.queries.program import (
     Program,
@@ -27,7 +27,7 @@ def log_amplitude(program: Program, evidence: Evidence) -> Array:
 
     def block(part: Evidence) -> Array:
         of, slots = evaluate(lowered.vectors, weights, part)
-        value, exponent = sweep.read(of, slots, [of.folded.root])
+        value, exponent = read(of, slots, [of.folded.root])
         mantissa = planar.join(value)[0, 0]
         phase = jnp.angle(jnp.where(mantissa == 0, 1, mantissa))
         size = log_mass(jnp.square(value[0, :, 0]).sum(0), exponent[0]) / 2

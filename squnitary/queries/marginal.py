@@ -10,7 +10,7 @@ from jax import Array
 from squnitary.emit import densities, sweep
 from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence
-from squnitary.emit.sweep import Slots
+from squnitary.emit.slots import Slots, read, start, write
 from squnitary.lower.nodes import ONE
 from squnitary.lower.plans import Plan
 from squnitary.lower.schedule import Sweep
@@ -67,13 +67,11 @@ def _boundary(
     for node in mixed.given:
         if node != ONE:
             (pure if node in vectors.slots else pruned)[lowered.folded.widths[node]] += (node,)
-    slots, groups = sweep.start(mixed, dtype), tuple(pure.values())
+    slots, groups = start(mixed, dtype), tuple(pure.values())
     found: Any = sweep.results(vectors, groups, weights, evidence)
     for nodes, (value, exponent) in zip(groups, found, strict=True):
-        slots = sweep.write(mixed, slots, nodes, densities.from_planar(value), exponent)
+        slots = write(mixed, slots, nodes, densities.from_planar(value), exponent)
     for width, nodes in pruned.items():
         identity = Density(jnp.eye(width, dtype=dtype), jnp.zeros(width, dtype)), 0
-        slots = sweep.write(
-            mixed, slots, nodes, *(sweep.read(*grams, nodes) if grams else identity)
-        )
+        slots = write(mixed, slots, nodes, *(read(*grams, nodes) if grams else identity))
     return slots

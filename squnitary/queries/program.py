@@ -13,7 +13,7 @@ from squnitary.circuit.ir import Circuit
 from squnitary.emit import sweep
 from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence
-from squnitary.emit.sweep import Slots
+from squnitary.emit.slots import Slots, Value, read, start
 from squnitary.emit.weights import fold_weights
 from squnitary.lower.folds import fold
 from squnitary.lower.plans import Machine, Plan, Query, lower
@@ -44,14 +44,14 @@ def folded_weights(program: Program) -> list[Array]:
 def evaluate(of: Sweep | None, weights: list[Array], evidence: Evidence) -> tuple[Sweep, Slots]:
     """Run a sweep that needs nothing from another."""
     assert of is not None
-    return of, sweep.run(of, weights, evidence, sweep.start(of, weights[0].dtype))
+    return of, sweep.run(of, weights, evidence, start(of, weights[0].dtype))
 
 
 def root_mass(of: Sweep, slots: Slots) -> tuple[Array, Array]:
-    return mass(*sweep.read(of, slots, [of.folded.root]))
+    return mass(*read(of, slots, [of.folded.root]))
 
 
-def mass(value: sweep.Value, exponent: Array) -> tuple[Array, Array]:
+def mass(value: Value, exponent: Array) -> tuple[Array, Array]:
     """The root's R or |ℓ|², as a mantissa and the exponent of its square root."""
     if not isinstance(value, Density):
         return jnp.square(value[0, :, 0]).sum(0), exponent[0]
