@@ -66,7 +66,7 @@ def impute(arguments: Namespace) -> None:
     level, draws = arguments.intervals, arguments.draws
     if draws and draws > (most := max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))):
         raise ValueError(f"--draws can be at most {most:,} for a table of this size.")
-    extra = sheet.cells[[]] if level is None else model.intervals(sheet.values, level)
+    extra = sheet.cells.iloc[:, :0] if level is None else model.intervals(sheet.values, level)
     method = "draw" if draws else "median" if arguments.median else "mean"
     seeds = [arguments.seed << 32 | draw for draw in range(draws or 1)]
     completions = [model.impute(sheet.values, method, seed) for seed in seeds]

@@ -94,7 +94,7 @@ def _named(cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
             f"Row {long.idxmax()} has more cells than the {len(names)} of the header. "
             "Quote the cells that hold the delimiter, or pass --header-row."
         )
-    kept = [i for i, name in enumerate(names) if name or used[i].any()]
+    kept = [i for i, name in enumerate(names) if name or used.iloc[:, i].any()]
     rows = used.any(axis=1)
     if holes := int((~rows & cells.notna().all(axis=1)).sum()):
         note(f"Empty rows are left out: {holes:,}.")
@@ -111,7 +111,8 @@ def _named(cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 def _without_totals(cells: pd.DataFrame) -> pd.DataFrame:
     """Leave out a last row that is labelled as the total, where no other row has that label."""
     for _, column in cells.iloc[-1:].items():
-        if column.str.fullmatch(_TOTAL).any() and cells[column.name].isin(column).sum() == 1:
+        labelled = re.fullmatch(_TOTAL, column.iloc[0]) if len(column) else None
+        if labelled and cells.loc[:, column.name].isin(column).sum() == 1:
             note(f"Row {cells.index[-1]} is labelled {column.iloc[0]!r}, so it is left out.")
             return cells.iloc[:-1]
     return cells

@@ -68,13 +68,14 @@ class TableModel:
             evidence, rows = self._incomplete(result)
             rng = np.random.default_rng(seed)
             drawn = self._decode(inquiry.complete(self._padded, evidence[rows], rng), {}, rng)
-            values = {c.name: drawn[c.name][holes[c.name].to_numpy()[rows]] for c in self.variables}
+            names = [column.name for column in self.variables]
+            values = {name: drawn.loc[holes[name].to_numpy()[rows], name] for name in names}
         else:
             guesses = self._per_hole(result, lambda c, p: marginals.best_guess(c, p, method))
             values = {c.name: c.decode(found) for c, found in guesses}
         for column in self.columns:
             if isinstance(column, Categories) and column.kind == "constant":
-                count = holes[column.name].sum() if column.name in holes else 0
+                count = np.count_nonzero(holes[column.name]) if column.name in holes else 0
                 values[column.name] = column.decode(np.zeros(count, int))
         for name, found in values.items():
             if len(found):

@@ -104,12 +104,12 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
         raise ValueError(f"It is not a whole Parquet file: {error}") from error
     frame = with_text_names(frame.reset_index(drop=not any(frame.index.names)))
     for name in frame.select_dtypes("floating").columns:  # Parquet tells NaN from null; we do not
-        frame[name] = frame[name].mask(np.isnan(as_numbers(frame[name])))
+        frame[name] = frame[name].mask(np.isnan(as_numbers(frame.loc[:, name])))
     return frame.set_axis(frame.index + 1)
 
 
 def _interpret(cells: pd.DataFrame, delimiter: str, options: Options, parsed: list[str]) -> Sheet:
-    present = {name: _present(cells[name], options.missing) for name in cells.columns}
+    present = {name: _present(cells.loc[:, name], options.missing) for name in cells.columns}
     candidates = {name: _without_words(present[name], options.missing) for name in parsed}
     marks = {name: notation.decimal_marks(column) for name, column in candidates.items()}
     evident = {mark for mark in marks.values() if len(mark) == 1}
@@ -133,11 +133,11 @@ def _present(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
     """The cells that hold something, trimmed, and without the apostrophe that guards a formula."""
     cells = cells.str.replace(_GUARD, "", regex=True).str.strip()
     holes = cells.str.lower().isin(MISSING) if missing is None else cells.isin(missing)
-    return cells[~holes & (cells != "")]
+    return cells.loc[~holes & (cells != "")]
 
 
 def _without_words(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
-    return cells[~cells.str.lower().isin(_MISSING_AMONG_VALUES)] if missing is None else cells
+    return cells.loc[~cells.str.lower().isin(_MISSING_AMONG_VALUES)] if missing is None else cells
 
 
 def _holds_values(cells: pd.Series) -> bool:
