@@ -10,6 +10,7 @@ import pandas as pd
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
 from squnitary.tables import padding
+from squnitary.tables.calibration import calibrate
 from squnitary.tables.columns import Categories, Column, Ignored
 from squnitary.tables.evidence import Evidence, variables
 from squnitary.tables.inference import infer_columns
@@ -84,7 +85,12 @@ def fit_table(
             candidate = trainer.refit(candidate, rows, setting, search.steps(setting))
         parts.append((candidate, share))
     widest = max(setting.width for setting in shares)
-    return TableModel(columns, _mixture(trainer, widest, [*parts, (independent, rest)]))
+    # The candidates from before the refit have not seen the validation rows.
+    unseen = [(search.tried[setting][0], share) for setting, share in shares.items()]
+    blend = _mixture(trainer, widest, [*unseen, (independent, rest)])
+    levels = calibrate(padding.pad_mixture(blend), rows.columns, held_out.states, seed)
+    mixture = _mixture(trainer, widest, [*parts, (independent, rest)])
+    return TableModel(columns, mixture, calibration=levels)
 
 
 def _require_count(name: str, value: int | None, least: int, most: int) -> None:

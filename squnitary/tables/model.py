@@ -14,6 +14,7 @@ from scipy.special import softmax
 from squnitary.bases import Categorical
 from squnitary.models import Mixture, files
 from squnitary.tables import inquiry, marginals, padding
+from squnitary.tables.calibration import model_level
 from squnitary.tables.cells import filled
 from squnitary.tables.columns import Categories, Column, Numbers
 from squnitary.tables.evidence import (
@@ -37,6 +38,7 @@ class _Metadata(msgspec.Struct):
     version: int
     columns: tuple[Column, ...]
     missing: tuple[str, ...] | None = None
+    calibration: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,11 +47,13 @@ class TableModel:
 
     `given` maps a column to a value, or to a (low, high) range that includes its ends; None leaves
     an end open. `missing` holds the spellings of a hole that the command line was told about.
+    `calibration` corrects the levels of `intervals`.
     """
 
     columns: tuple[Column, ...]
     mixture: Mixture
     missing: tuple[str, ...] | None = None
+    calibration: tuple[float, ...] | None = None
 
     def log_prob(self, frame: pd.DataFrame) -> np.ndarray:
         """The log probability or density of each row's observed cells, in the columns' units."""
@@ -91,11 +95,12 @@ class TableModel:
         """
         if not 0 < level < 1:
             raise ValueError(f"The level of an interval lies between 0 and 1, not {level!r}.")
+        taken = model_level(self.calibration, level)
 
         def read(column: Categories | Numbers, probs: np.ndarray) -> np.ndarray:
             if isinstance(column, Categories):
                 return marginals.label_probabilities(column, probs).max(axis=1)
-            return np.stack(marginals.Histogram(column, probs).interval(level), axis=1)
+            return np.stack(marginals.Histogram(column, probs).interval(taken), axis=1)
 
         frame, parts = with_text_names(frame), {}
         for column, found in self._per_hole(frame, read):
@@ -141,7 +146,9 @@ class TableModel:
         return marginals.describe_numbers(marginals.Histogram(column, probs, levels))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        metadata = msgspec.json.encode(_Metadata(_VERSION, self.columns, self.missing))
+        metadata = msgspec.json.encode(
+            _Metadata(_VERSION, self.columns, self.missing, self.calibration)
+        )
         files.save(self.mixture, path, metadata={"table": msgspec.json.decode(metadata)})
 
     @property
@@ -158,10 +165,7 @@ class TableModel:
 
     @cached_property
     def _padded(self) -> Mixture:
-        """The same distribution, in the form that compiles soonest."""
-        outer = padding.uniform(self.mixture.components[0].circuit)
-        components = [padding.pad(component, outer) for component in self.mixture.components]
-        return Mixture(components, np.abs(np.asarray(self.mixture.amplitudes)[0]) ** 2)
+        return padding.pad_mixture(self.mixture)
 
     def _incomplete(self, frame: pd.DataFrame) -> tuple[Evidence, np.ndarray]:
         evidence = Evidence.of_rows(self.columns, frame)
@@ -230,4 +234,4 @@ def load(path: str | os.PathLike[str]) -> TableModel:
     circuit, *others = {component.circuit for component in mixture.components}
     if others or circuit.bases != bases or not padding.is_tree(circuit):
         raise ValueError(f"The columns in {path} do not match its circuit. Fit the model again.")
-    return TableModel(stored.columns, mixture, stored.missing)
+    return TableModel(stored.columns, mixture, stored.missing, stored.calibration)

@@ -11,7 +11,7 @@ import numpy as np
 
 from squnitary.bases import Categorical
 from squnitary.circuit import Circuit, Input, Kronecker, Sum
-from squnitary.models import Model
+from squnitary.models import Mixture, Model
 
 
 def is_tree(circuit: Circuit) -> bool:
@@ -40,6 +40,13 @@ def pad(model: Model, outer: Circuit) -> Model:
         padded[tuple(map(slice, shape))] = weight.reshape(shape)
         weights[layer] = padded.reshape(len(padded), -1)
     return Model.from_layer_weights(outer, weights, dtype=model.dtype)
+
+
+def pad_mixture(mixture: Mixture) -> Mixture:
+    """The same distribution, in the form that compiles soonest."""
+    outer = uniform(mixture.components[0].circuit)
+    components = [pad(component, outer) for component in mixture.components]
+    return Mixture(components, np.abs(np.asarray(mixture.amplitudes)[0]) ** 2)
 
 
 def trim(padded: Model, inner: Circuit) -> Model:

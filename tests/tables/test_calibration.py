@@ -1,0 +1,19 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import squnitary as sq
+from squnitary.tables.calibration import calibrate, model_level
+from squnitary.tables.inference import infer_columns
+
+
+def test_a_model_twice_too_wide_takes_half_the_level():
+    rng = np.random.default_rng(0)
+    [column] = infer_columns(pd.DataFrame({"a": rng.normal(size=400)}), {}, ())
+    n = column.states
+    circuit = sq.circuit.build(sq.regions.chain(1), sq.Categorical(n), width=1)
+    uniform = sq.Mixture([sq.Model.from_layer_weights(circuit, {0: np.full((1, n), n**-0.5)})])
+    middle = np.floor(rng.uniform(n / 4, 3 * n / 4, (1000, 1)))
+    levels = calibrate(uniform, [column], middle, seed=0)
+    assert model_level(levels, 0.9) == pytest.approx(0.45, abs=0.03)
+    assert model_level(calibrate(uniform, [column], middle[:100], seed=0), 0.9) == 0.9
