@@ -10,6 +10,7 @@ from squnitary.emit import planar, vectors
 from squnitary.emit.evidence import Evidence, grid
 from squnitary.emit.planar import einsum
 from squnitary.lower.nodes import Product
+from squnitary.optim.stiefel import gram
 
 
 class Density(NamedTuple):
@@ -41,7 +42,7 @@ def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Density, Arra
         f = planar.matmul(functions, weight.mT[:, None])  # (lanes, rows or 1, points, width)
         integral = planar.matmul((f * weights[..., None]).mT, f.conj())
     else:
-        integral = planar.matmul(weight, weight.conj().mT)[:, None]
+        integral = planar.join(gram(planar.split(weight), planar.split(weight)))[:, None]
     matrix = jnp.where(missing[..., None, None], integral, matrix)
     return Density(matrix, vector), jnp.where(missing, 0, exponent + size)
 

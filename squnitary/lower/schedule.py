@@ -143,9 +143,9 @@ def _pack(
     size = rows * scratch(stage.shape, algebra, stage.purity)
     size += stage.shape.width * stage.shape.columns
     work = rows * flops(stage.shape, algebra, stage.purity) + 32 * size
-    most = max(1, target.step_size // size)
+    most = max(2, target.step_size // size)
     best: tuple[int, list[list[int]]] | None = None
-    for lanes in dict.fromkeys(min(1 << n, len(run)) for n in range(most.bit_length())):
+    for lanes in dict.fromkeys(min(1 << n, len(run)) for n in range(1, most.bit_length())):
         steps = _steps(folded, run, lanes)
         cost = len(steps) * (target.step_flops + max(map(len, steps)) * work)
         if best is not None and len(steps) == len(best[1]):
@@ -153,7 +153,8 @@ def _pack(
         if best is None or cost < best[0]:
             best = cost, steps
     assert best is not None
-    lanes = max(map(len, best[1]))
+    # With one lane, XLA turns reads and writes into slices, and copies a table at every step.
+    lanes = max(min(2, len(best[1])), *map(len, best[1]))
     return tuple((*step, *[IDLE] * (lanes - len(step))) for step in best[1])
 
 
