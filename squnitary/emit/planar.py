@@ -48,10 +48,6 @@ def times(a: Array, b: Array) -> Array:
     return a * b[:, :1] + jnp.where(real, -a[:, 1:], a[:, :1]) * b[:, 1:]
 
 
-def conjugate(v: Array) -> Array:
-    return v * jnp.array([1, -1][: v.shape[1]], v.dtype)[:, None, None]
-
-
 def outer(a: Array, b: Array) -> Array:
     a, b = a[:, :, :, None], b[:, :, None]
     if a.shape[1] == 1:

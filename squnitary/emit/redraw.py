@@ -19,6 +19,7 @@ from squnitary.emit.slots import Slots, start
 from squnitary.lower.nodes import InputShape
 from squnitary.lower.plans import Plan
 from squnitary.lower.schedule import Sweep
+from squnitary.optim.stiefel import conjugate
 
 
 def redraw(
@@ -42,9 +43,9 @@ def redraw(
         return sweep.run(vectors, weights, Evidence(values), start(vectors, weights[0].dtype))
 
     slots = evaluate(drawn)
-    conjugate = planar.split(planar.join(v).conj())[0]
+    seed = conjugate(v)[0]
     seeds = {
-        w: jnp.zeros_like(values).at[slot].set(conjugate[:, :w] * (width == w), mode="drop")
+        w: jnp.zeros_like(values).at[slot].set(seed[:, :w] * (width == w), mode="drop")
         for w, values in slots.values.items()
     }
     *_, cotangents = sweep.backward(vectors, weights, Evidence(drawn), slots, seeds)

@@ -10,6 +10,7 @@ from squnitary.bases import Basis, Categorical
 from squnitary.emit import planar
 from squnitary.emit.evidence import Evidence, features, is_state
 from squnitary.lower.nodes import Product
+from squnitary.optim.stiefel import conjugate
 
 _NO_EXPONENT = -(2**30)
 
@@ -81,7 +82,7 @@ def _backward(product: Product, saved: tuple[Array, ...], cotangent: Array) -> t
     factors = (array.reshape(lanes, -1, rows) for array in (cotangent, _multiply(product, a, b)))
     to_matrix, table = planar.einsum("lkb,lnb->lkn", *factors), planar.apply(matrix.mT, cotangent)
     if product == "hadamard":
-        return to_matrix, *(planar.times(table, planar.conjugate(other)) for other in (b, a))
+        return to_matrix, *(planar.times(table, conjugate(other)) for other in (b, a))
     table = table.reshape(lanes, parts, width, -1, rows)
     return to_matrix, planar.contract_conjugate(table, b, 3), planar.contract_conjugate(table, a, 2)
 

@@ -13,8 +13,7 @@ from squnitary import optim
 from squnitary.models import Model
 from squnitary.optim.stiefel import excess, times
 from squnitary.tables.evidence import blocks
-
-_CLIP = 4.0
+from squnitary.training.defaults import CLIP
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ _begin = jax.jit(_optimizer(0).init)
 
 @partial(jax.jit, static_argnames="holes")
 def _score(model: Model, rows: Array, holes: bool) -> Array:
-    return model.log_marginal(rows) if holes else model.log_prob(rows, clip=_CLIP)
+    return model.log_marginal(rows) if holes else model.log_prob(rows, clip=CLIP)
 
 
 @partial(jax.jit, static_argnames="holes")
