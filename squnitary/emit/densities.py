@@ -31,8 +31,12 @@ def from_planar(value: Array) -> Density:
     return pure(planar.join(value).mT)
 
 
+def prepare(weight: Array) -> Array:
+    return weight
+
+
 def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Density, Array]:
-    value, exponent = vectors.leaf(basis, weight, evidence)
+    value, exponent = vectors.leaf(basis, vectors.prepare(weight), evidence)
     missing = jnp.isnan(evidence.values)
     size = planar.exponent_of(vectors.magnitude(value))  # rescale first: the square could underflow
     matrix, vector = from_planar(vectors.scale(value, planar.power_of_two(-size, value.dtype)))

@@ -9,11 +9,12 @@ from squnitary.emit import inverse, planar, vectors
 from squnitary.emit.densities import Density
 from squnitary.emit.evidence import Evidence, grid
 from squnitary.lower.nodes import Term
+from squnitary.optim.stiefel import block
 
 
 def pull(weight: Array, v: Array) -> Array:
     """Wᵀv."""
-    return planar.apply(planar.block(weight.mT), v)
+    return planar.apply(block(planar.split(weight.mT)), v)
 
 
 def value(basis: Basis, coefficients: Array, known: Evidence, share: Array) -> tuple[Array, Array]:
@@ -72,7 +73,7 @@ def across(term: Term, weight: Array, v: Array, left: Array) -> Array:
     left = left[:, :, : term.left]
     if term.product == "hadamard":
         return planar.times(pull(weight, v), left)
-    return vectors.term("kronecker", weight.reshape(1, -1, term.right).mT, v, left)
+    return vectors.term("kronecker", planar.split(weight.reshape(1, -1, term.right).mT), v, left)
 
 
 def _columns(term: Term, u: Array) -> tuple[Array, Array]:

@@ -27,13 +27,6 @@ def join(v: Array) -> Array:
     return jax.lax.complex(v[:, 0], v[:, 1]) if v.shape[1] == 2 else v[:, 0]
 
 
-def block(w: Array) -> Array:
-    """The real matrix that acts on planar vectors as `w` (lanes, k, n) does on complex ones."""
-    if not jnp.iscomplexobj(w):
-        return w
-    return jnp.block([[w.real, -w.imag], [w.imag, w.real]])
-
-
 def apply(matrix: Array, v: Array) -> Array:
     """A block matrix times a planar vector, whose width may be spread over several axes."""
     lanes, parts, *_, rows = v.shape
@@ -57,19 +50,22 @@ def outer(a: Array, b: Array) -> Array:
 
 
 def contract_conjugate(table: Array, v: Array, axis: int) -> Array:
-    """Sum `table` (lanes, parts, i, j, rows) times v̄ over axis 2 or 3.
+    """Sum `table` (lanes, parts, i, j, rows) times v̄ over axis 2 or 3."""
+    v = jnp.expand_dims(v, 5 - axis)
+    if v.shape[1] == 1:
+        return _sum_by_halves(table * v, axis)
+    tr, ti, vr, vi = table[:, 0], table[:, 1], v[:, 0], v[:, 1]
+    parts = tr * vr + ti * vi, ti * vr - tr * vi
+    return jnp.stack([_sum_by_halves(part, axis - 1) for part in parts], 1)
 
-    Written out term by term: XLA's CPU reductions over a middle axis are ten times slower.
-    """
-    parts = v.shape[1]
-    planes = [
-        (jax.lax.index_in_dim(table, n, axis, keepdims=False), v[:, :, n, None])
-        for n in range(v.shape[2])
-    ]
-    real = sum(t[:, p] * u[:, p] for t, u in planes for p in range(parts))
-    if parts == 1:
-        return jnp.stack([real], 1)
-    return jnp.stack([real, sum(t[:, 1] * u[:, 0] - t[:, 0] * u[:, 1] for t, u in planes)], 1)
+
+def _sum_by_halves(x: Array, axis: int) -> Array:
+    """XLA's CPU reductions over a middle axis are up to seven times slower."""
+    odd = []
+    while half := x.shape[axis] // 2:
+        low, high, rest = jnp.split(x, [half, 2 * half], axis)
+        x, odd = low + high, odd + [rest] * rest.shape[axis]
+    return sum(odd, x).squeeze(axis)
 
 
 def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:

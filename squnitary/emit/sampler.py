@@ -115,10 +115,11 @@ def _execute(
         value, possible = draws.value(shape.basis, draws.pull(weight, v), known, share)
         changed = possible & jnp.isnan(known.values)
         current = jnp.where(changed, value, known.values)
-        result, _ = vectors.leaf(shape.basis, weight, Evidence(current[None]))
+        result, _ = vectors.leaf(shape.basis, vectors.prepare(weight), Evidence(current[None]))
     elif operation == "up":
         product, left, right = shape.terms[0]
-        result = vectors.term(product, weight, operands[0][:, :, :left], operands[1][:, :, :right])
+        a, b = operands[0][:, :, :left], operands[1][:, :, :right]
+        result = vectors.term(product, vectors.prepare(weight), a, b)
     else:
         terms = list(zip(shape.terms, split_terms(weight, shape), strict=True))
         if operation == "down":

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from squnitary.emit import vectors
 from squnitary.emit.evidence import Evidence
 from squnitary.emit.planar import power_of_two
-from squnitary.emit.slots import Slots, Value, algebra_of, apart, take
+from squnitary.emit.slots import Slots, Value, algebra_of, apart, store, take
 from squnitary.emit.weights import split_terms
 from squnitary.lower.nodes import InputShape
 from squnitary.lower.schedule import IDLE, Stage, Sweep
@@ -46,18 +47,39 @@ def operand_widths(stage: Stage) -> list[int]:
     return [width for term in terms for width in (term.left, term.right)]
 
 
+def advance(
+    sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
+) -> Slots:
+    """Fill the slots of the step's nodes. `weight` is in the form that the algebra multiplies."""
+    algebra = algebra_of(sweep)
+    terms, exponents = _terms(sweep, stage, step, slots, weight, operands)
+    exponent = vectors.common_exponent([algebra.magnitude(term) for term in terms], exponents)
+    value = _combine(algebra, terms, exponents, exponent)
+    return store(slots, stage.shape.width, step.result, value, exponent)
+
+
+def recompute(
+    sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
+) -> Value:
+    """The values that `advance` stored, as a function to differentiate."""
+    exponent = take(slots.exponents[stage.shape.width], step.result)
+    return _combine(
+        algebra_of(sweep), *_terms(sweep, stage, step, slots, weight, operands), exponent
+    )
+
+
 def fetch(
-    stage: Stage, step: Step, weights: list[Array], evidence: Evidence, slots: Slots
+    stage: Stage, step: Step, weights: Array, evidence: Evidence, slots: Slots
 ) -> tuple[Array, Any]:
     if isinstance(stage.shape, InputShape):
         operands = take(evidence, step.variable)
     else:
         pairs = zip(operand_widths(stage), step.operands, strict=True)
         operands = [take(slots.values[width], index) for width, index in pairs]
-    return apart((take(weights[stage.fold], step.weight), operands), slots)
+    return apart((take(weights, step.weight), operands), slots)
 
 
-def terms_of(
+def _terms(
     sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
 ) -> tuple[list[Value], list[Array]]:
     """Each term of the step's nodes, and its exponent."""
@@ -81,7 +103,7 @@ def terms_of(
     )
 
 
-def combine(
+def _combine(
     algebra: ModuleType, terms: list[Value], exponents: list[Array], exponent: Array
 ) -> Value:
     dtype = jnp.finfo(jax.tree.leaves(terms)[0].dtype).dtype

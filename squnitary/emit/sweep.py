@@ -25,11 +25,10 @@ from squnitary.emit.slots import (
     put,
     read,
     start,
-    store,
     take,
     write,
 )
-from squnitary.emit.steps import Step, combine, fetch, operand_widths, steps_of, terms_of
+from squnitary.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
 from squnitary.lower.nodes import InputShape
 from squnitary.lower.schedule import Groups, Stage, Sweep, compact, reads_once
 
@@ -54,16 +53,12 @@ def results(
 def _forward(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
     algebra = algebra_of(sweep)
 
-    def advance(stage: Stage, slots: Slots, step: Step) -> tuple[Slots, None]:
-        terms, exponents = terms_of(
-            sweep, stage, step, slots, *fetch(stage, step, weights, evidence, slots)
-        )
-        exponent = vectors.common_exponent([algebra.magnitude(term) for term in terms], exponents)
-        value = combine(algebra, terms, exponents, exponent)
-        return store(slots, stage.shape.width, step.result, value, exponent), None
+    def body(stage: Stage, slots: Slots, step: Step) -> tuple[Slots, None]:
+        weight, operands = fetch(stage, step, weights[stage.fold], evidence, slots)
+        return advance(sweep, stage, step, slots, algebra.prepare(weight), operands), None
 
     for stage in sweep.stages:
-        slots, _ = jax.lax.scan(partial(advance, stage), slots, steps_of(sweep, stage))
+        slots, _ = jax.lax.scan(partial(body, stage), slots, steps_of(sweep, stage))
     return slots
 
 
@@ -85,14 +80,11 @@ def backward(
     def retreat(stage: Stage, found: tuple[Any, ...], step: Step) -> tuple[tuple[Any, ...], None]:
         to_weight, to_evidence, to_slots = found
         width, current = stage.shape.width, slots._replace(values=to_slots) if in_place else slots
-        exponent = take(slots.exponents[width], step.result)
 
         def node(weight: Array, operands: Any) -> Value:
-            return combine(
-                algebra, *terms_of(sweep, stage, step, slots, weight, operands), exponent
-            )
+            return recompute(sweep, stage, step, slots, algebra.prepare(weight), operands)
 
-        fetched = fetch(stage, step, weights, evidence, current)
+        fetched = fetch(stage, step, weights[stage.fold], evidence, current)
         cotangent = bound(apart(take(to_slots[width], step.result), slots))
         weight, operands = jax.vjp(node, *fetched)[1](cotangent)
         if isinstance(stage.shape, InputShape):
@@ -118,17 +110,10 @@ def backward(
 
 
 def _bound(sweep: Sweep, slots: Slots, seeds: dict[int, Value]) -> Callable[[Value], Value]:
-    """Shorten each row's cotangent to `clip` times the root's. All values are near unit scale."""
     if sweep.clip is None:
         return lambda cotangent: cotangent
     seed, _ = apart(read(sweep, slots._replace(values=seeds), [sweep.folded.root]), slots)
-    limit = sweep.clip * vectors.magnitude(seed)
-
-    def bound(cotangent: Array) -> Array:
-        size = vectors.magnitude(cotangent)
-        return vectors.scale(cotangent, jnp.where(size > limit, limit / size, 1))
-
-    return bound
+    return vectors.bound(sweep.clip, seed)
 
 
 def _run_forward(

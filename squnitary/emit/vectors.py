@@ -1,5 +1,6 @@
 """The arithmetic of amplitudes: a node's value is its vector ℓ(x), in planar form."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ from squnitary.bases import Basis, Categorical
 from squnitary.emit import planar
 from squnitary.emit.evidence import Evidence, features, is_state
 from squnitary.lower.nodes import Product
-from squnitary.optim.stiefel import conjugate
+from squnitary.optim.stiefel import block, conjugate
 
 _NO_EXPONENT = -(2**30)
 
@@ -20,24 +21,29 @@ def blank(slots: int, width: int, rows: int, dtype: jnp.dtype) -> Array:
     return jnp.zeros((slots, parts, width, rows), jnp.finfo(dtype).dtype)
 
 
+def prepare(weight: Array) -> Array:
+    """Weights as `leaf` and `term` take them: (lanes, parts, width, columns)."""
+    return planar.split(weight)
+
+
 def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Array]:
     """E φ(x) and a power of two. It is zero where the variable is missing."""
     values = evidence.values
     if isinstance(basis, Categorical):
         known = is_state(basis, values)
-        states = jnp.where(known, values, 0).astype(jnp.int32)[:, None]
-        columns = jnp.take_along_axis(weight, states, axis=2, mode="promise_in_bounds")
-        return scale(planar.split(columns), known), jnp.zeros(values.shape, jnp.int32)
+        states = jnp.where(known, values, 0).astype(jnp.int32)[:, None, None]
+        columns = jnp.take_along_axis(weight, states, axis=3, mode="promise_in_bounds")
+        return scale(columns, known), jnp.zeros(values.shape, jnp.int32)
     functions, exponent = features(basis, values)
     if jnp.iscomplexobj(functions):
-        return planar.split(planar.einsum("lkm,lbm->lkb", weight, functions)), exponent
-    return planar.einsum("lpkm,lbm->lpkb", planar.split(weight), functions), exponent
+        return planar.apply(block(weight), planar.split(functions.mT)), exponent
+    return planar.einsum("lpkm,lbm->lpkb", weight, functions), exponent
 
 
 def term(
     product: Product, weight: Array, a: Array, b: Array, purity: tuple[bool, bool] = (True, True)
 ) -> Array:
-    return _sum_of_product(product, planar.block(weight), a, b)
+    return _sum_of_product(product, block(weight), a, b)
 
 
 def total(terms: list[Array]) -> Array:
@@ -52,6 +58,19 @@ def magnitude(value: Array) -> Array:
     """(lanes, rows): within a small factor of each vector's length."""
     entries = jnp.abs(value).reshape(len(value), -1, value.shape[-1])
     return entries.max(1)
+
+
+def bound(clip: float | None, seed: Array) -> Callable[[Array], Array]:
+    """Shorten each row's cotangent to `clip` times the root's. All values are near unit scale."""
+    if clip is None:
+        return lambda cotangent: cotangent
+    limit = clip * magnitude(seed)
+
+    def shorten(cotangent: Array) -> Array:
+        size = magnitude(cotangent)
+        return scale(cotangent, jnp.where(size > limit, limit / size, 1))
+
+    return shorten
 
 
 def common_exponent(magnitudes: list[Array], exponents: list[Array]) -> Array:

@@ -37,11 +37,14 @@ def gram(a: Array, b: Array) -> Array:
     return jnp.stack([rr + ii, ir - ri], -3)
 
 
+def block(x: Array) -> Array:
+    """The real matrix that acts on stacked real and imaginary parts as `x` does on complex ones."""
+    real, *imaginary = jnp.unstack(x, axis=-3)
+    return jnp.block([[real, -imaginary[0]], [imaginary[0], real]]) if imaginary else real
+
+
 def times(square: Array, x: Array) -> Array:
-    matrix, *imaginary = jnp.unstack(square, axis=-3)
-    if imaginary:
-        matrix = jnp.block([[matrix, -imaginary[0]], [imaginary[0], matrix]])
-    return jnp.matmul(matrix, _rows(x), precision="highest").reshape(x.shape)
+    return jnp.matmul(block(square), _rows(x), precision="highest").reshape(x.shape)
 
 
 def excess(x: Array) -> Array:
