@@ -12,6 +12,7 @@ import optax
 import squnitary as sq
 from squnitary.networks import materialised_log_norm
 from squnitary.training import Batch, Stepper
+from squnitary.training.team import quickest
 
 VERSIONS = {name: version(name) for name in ("squnitary", "jax")}
 VERSIONS["device"] = jax.devices()[0].device_kind
@@ -27,7 +28,7 @@ def device_peak() -> int | None:
 def step(steps: int = 1, batch: int = 256, **options: Any) -> Work:
     """`steps` training steps in one dispatch, as `fit` takes them."""
     model = _model(**options)
-    stepper = Stepper("landing_pc" if model.unitary else "adam")
+    stepper = quickest(Stepper("landing_pc" if model.unitary else "adam"), model, batch, 0)
     rows = _rows(model, steps * batch).reshape(steps, batch, -1)
     data, rates = Batch(rows, np.ones((steps, batch), bool)), np.full(steps, 0.01, np.float32)
     parameters, state = model.num_parameters, stepper.begin(model)

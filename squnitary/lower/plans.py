@@ -25,7 +25,7 @@ QUERIES = get_args(Query)
 Status = Literal["pruned", "pure", "mixed"]
 
 _EFFICIENT_ROWS = {"vectors": 256, "densities": 32}  # smaller blocks waste the matrix products
-_MAX_BLOCK_SIZE = 1 << 27  # numbers in the slots of one block: 1 GiB in complex64
+MAX_BLOCK_SIZE = 1 << 27  # numbers in the slots of one block: 1 GiB in complex64
 
 
 class Machine(NamedTuple):
@@ -121,7 +121,7 @@ def lower(
 
 def _block_rows(batch: int, size: int, efficient: int, target: Target) -> int:
     most = min(max(target.block_size // size, efficient), target.block_size >> 13)
-    most = max(1, min(most, _MAX_BLOCK_SIZE // size))
+    most = max(1, min(most, MAX_BLOCK_SIZE // size))
     blocks = -(-batch // (1 << most.bit_length() - 1))
     return -(-batch // blocks) if blocks else 1
 

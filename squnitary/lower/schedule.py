@@ -80,7 +80,8 @@ def schedule(
     for run in found:
         number = folded.places[run[0]][0]
         stage = Stage(number, folded.folds[number].shape, purity(run[0]), ())
-        stages.append(stage._replace(steps=_pack(folded, run, stage, algebra, rows, target)))
+        lanes = best_lanes(folded, run, stage, algebra, rows, target)
+        stages.append(stage._replace(steps=in_steps(folded, run, lanes)))
     given = operands_outside(folded, nodes)
     counts: Counter[int] = Counter()
     slots = {IDLE: 0}
@@ -136,14 +137,17 @@ def every_node(folded: Folded) -> range:
     return range(ONE + 1, len(folded.nodes))
 
 
-def _pack(
+def node_work(shape: Shape, algebra: Algebra, purity: Purity, rows: int) -> int:
+    """FLOPs, with the traffic to memory counted as some more."""
+    return rows * flops(shape, algebra, purity) + 32 * _node_size(shape, algebra, purity, rows)
+
+
+def best_lanes(
     folded: Folded, run: list[int], stage: Stage, algebra: Algebra, rows: int, target: Target
-) -> tuple[tuple[int, ...], ...]:
-    """Cut a run into steps, with the number of lanes that costs least."""
-    size = rows * scratch(stage.shape, algebra, stage.purity)
-    size += stage.shape.width * stage.shape.columns
-    work = rows * flops(stage.shape, algebra, stage.purity) + 32 * size
-    most = max(2, target.step_size // size)
+) -> int:
+    """The number of lanes with which a run costs least."""
+    work = node_work(stage.shape, algebra, stage.purity, rows)
+    most = max(2, target.step_size // _node_size(stage.shape, algebra, stage.purity, rows))
     best: tuple[int, list[list[int]]] | None = None
     for lanes in dict.fromkeys(min(1 << n, len(run)) for n in range(1, most.bit_length())):
         steps = _steps(folded, run, lanes)
@@ -154,15 +158,22 @@ def _pack(
             best = cost, steps
     assert best is not None
     # With one lane, XLA turns reads and writes into slices, and copies a table at every step.
-    lanes = max(min(2, len(best[1])), *map(len, best[1]))
-    return tuple((*step, *[IDLE] * (lanes - len(step))) for step in best[1])
+    return max(min(2, len(best[1])), *map(len, best[1]))
+
+
+def in_steps(folded: Folded, run: list[int], lanes: int) -> tuple[tuple[int, ...], ...]:
+    return tuple((*step, *[IDLE] * (lanes - len(step))) for step in _steps(folded, run, lanes))
+
+
+def _node_size(shape: Shape, algebra: Algebra, purity: Purity, rows: int) -> int:
+    return rows * scratch(shape, algebra, purity) + shape.width * shape.columns
 
 
 def _steps(folded: Folded, run: list[int], lanes: int) -> list[list[int]]:
-    steps: list[list[int]] = [[]]
+    steps: list[list[int]] = []
     current: set[int] = set()
     for node in run:
-        if len(current) == lanes or not current.isdisjoint(folded.nodes[node].operands):
+        if len(current) in (0, lanes) or not current.isdisjoint(folded.nodes[node].operands):
             steps.append([])
             current = set()
         steps[-1].append(node)

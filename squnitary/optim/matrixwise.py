@@ -12,6 +12,12 @@ from squnitary.optim.stiefel import conjugate, from_wide, to_wide
 CHUNK_SIZE = 1 << 15  # entries that a CPU updates at once, so that they stay in cache
 
 
+class Matrixwise(optax.GradientTransformation):
+    """Keeps its rule in view, so that training can apply it to each matrix in passing."""
+
+    rule: optax.GradientTransformation
+
+
 def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformation:
     """Apply `rule` to each leaf, as real arrays (…, parts, rows, columns) with rows ≤ columns.
 
@@ -31,7 +37,9 @@ def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformati
         results = [_in_chunks(rule, *leaf) for leaf in leaves]
         return tree.unflatten([update for update, _ in results]), [state for _, state in results]
 
-    return optax.GradientTransformation(init, update)
+    optimizer = Matrixwise(init, update)
+    optimizer.rule = rule
+    return optimizer
 
 
 def _apply(rule: optax.GradientTransformation, gradient: Array, state: Any, weight: Array) -> Any:

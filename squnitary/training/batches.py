@@ -52,8 +52,8 @@ class Batches:
         edges = np.arange(self.steps + 1) * len(strata) // self.steps
         complete_edges = edges * len(strata.complete) // len(strata)
         self._edges = (complete_edges, edges - complete_edges)
-        self._sizes = [round_up(int(np.diff(edges).max()), devices) for edges in self._edges]
-        rows, variables = sum(self._sizes), strata.complete.source.shape[1]
+        self.sizes = [round_up(int(np.diff(edges).max()), devices) for edges in self._edges]
+        rows, variables = sum(self.sizes), strata.complete.source.shape[1]
         limits = MAX_DISPATCH_VALUES // (rows * variables), MAX_DISPATCH_WORK // (rows * parameters)
         self.per_dispatch = max(1, min(self.steps, MAX_DISPATCH_STEPS, *limits))
 
@@ -63,7 +63,7 @@ class Batches:
     def read(self, shuffled: list[Rows], steps: range) -> list[Batch | None]:
         """The complete and the incomplete rows of some steps; None where the data has none."""
         batches = []
-        for rows, edges, size in zip(shuffled, self._edges, self._sizes, strict=True):
+        for rows, edges, size in zip(shuffled, self._edges, self.sizes, strict=True):
             groups = [rows[edges[step] : edges[step + 1]] for step in steps]
             batches.append(
                 fill(groups, self.per_dispatch, size, rows[:1], self._dtype) if size else None

@@ -18,6 +18,7 @@ from squnitary.training.scores import Score, projected, real_dtype, score_strata
 from squnitary.training.settings import Settings
 from squnitary.training.start import initialize
 from squnitary.training.steps import Stepper
+from squnitary.training.team import quickest
 
 
 class Run:
@@ -36,6 +37,7 @@ class Run:
             devices=self._devices.rows,
             dtype=real_dtype(model),
         )
+        self._engine: Any = quickest(stepper, model, *self._batches.sizes)
         self._sample = stratify(train.sample(defaults.SCORED_ROWS, settings.rng("sample")), model)
         self._validation = None if validation is None else stratify(validation, model)
 
@@ -52,16 +54,17 @@ class Run:
     def begin(self) -> None:
         start, model = self._choose_start()
         self.position = Position(History(start))
-        self._state = self._stepper.begin(model)
+        self._state = self._engine.begin(model)
         self._close_epoch()
 
     def resume(self, checkpoint: Checkpoint) -> None:
         fresh = self._stepper.begin(self._given)
-        self.position, (self._state, self._best) = checkpoint.load((fresh, fresh[0]))
+        self.position, (whole, self._best) = checkpoint.load((fresh, fresh[0]))
+        self._state = self._engine.resume(whole)
 
     def save(self, checkpoint: Checkpoint) -> None:
         self._tick()
-        checkpoint.save(self.position, (self._state, self._best))
+        checkpoint.save(self.position, (self._engine.whole(self._state), self._best))
 
     def result(self) -> tuple[Any, History]:
         return self._devices.take_model(self._best, self._given), self.position.history
@@ -102,7 +105,7 @@ class Run:
         complete, incomplete = self._batches.read(shuffled, steps)
         rates = np.zeros(self._batches.per_dispatch, real_dtype(self._given))
         rates[: len(steps)] = self._settings.rates(position.step + np.arange(len(steps)))
-        self._state, losses, skipped = self._stepper.run(
+        self._state, losses, skipped = self._engine.run(
             self._state, complete, incomplete, rates, len(steps)
         )
         for offset, loss in enumerate(np.asarray(losses)):
@@ -113,7 +116,7 @@ class Run:
 
     def _close_epoch(self) -> None:
         position, devices = self.position, self._devices
-        model = projected(devices, self._state[0])
+        model = projected(devices, self._engine.model(self._state))
         train = score_strata(model, self._sample, devices)
         validation = score_strata(model, self._validation, devices) if self._validation else None
         if not math.isfinite(train.nats):

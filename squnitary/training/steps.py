@@ -47,14 +47,7 @@ class Stepper:
 
     def transformation(self, rate: Any = 0.0) -> optax.GradientTransformationExtraArgs:
         """The optimiser at one learning rate. A transformation of the user's has its own."""
-        if not isinstance(self.optimizer, str):
-            return optax.with_extra_args_support(self.optimizer)
-        if self.optimizer not in OPTIMIZERS:
-            raise ValueError(
-                f"There is no optimiser named {self.optimizer!r}. "
-                f"Choose from {', '.join(OPTIMIZERS)}."
-            )
-        return optax.with_extra_args_support(OPTIMIZERS[self.optimizer](lambda _: rate))
+        return optax.with_extra_args_support(optimizer_at(self.optimizer, rate))
 
     def begin(self, model: Any) -> State:
         """A state that shares no memory with `model`, so that `run` may overwrite it."""
@@ -70,6 +63,18 @@ class Stepper:
         """
         complete, incomplete = self.devices.put_rows((complete, incomplete))
         return run_steps(self, state, complete, incomplete, rates, count)
+
+
+def optimizer_at(
+    optimizer: str | optax.GradientTransformation, rate: Any
+) -> optax.GradientTransformation:
+    if not isinstance(optimizer, str):
+        return optimizer
+    if optimizer not in OPTIMIZERS:
+        raise ValueError(
+            f"There is no optimiser named {optimizer!r}. Choose from {', '.join(OPTIMIZERS)}."
+        )
+    return OPTIMIZERS[optimizer](lambda _: rate)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -111,15 +116,17 @@ def run_steps(
 def _loss(
     model: Any, complete: Batch | None, incomplete: Batch | None, clip: float | None = None
 ) -> tuple[Any, Any]:
-    """The mean negative log-likelihood of the possible rows, and the number of the others."""
     queries = (partial(model.log_prob, clip=clip), complete), (model.log_marginal, incomplete)
+    return mean_loss([(query(batch.x), batch.counted) for query, batch in queries if batch])
+
+
+def mean_loss(groups: list[tuple[jax.Array, jax.Array]]) -> tuple[Any, Any]:
+    """From pairs of log p and `counted`: the mean −log p of possible rows, and how many others."""
     total, possible, impossible = 0.0, 0, 0
-    for query, batch in queries:
-        if batch is not None:
-            log_p = query(batch.x)
-            zero = batch.counted & jnp.isneginf(log_p)
-            kept = batch.counted & ~zero
-            total -= jnp.where(kept, log_p, 0).sum()
-            possible += kept.sum(dtype=jnp.int32)
-            impossible += zero.sum(dtype=jnp.int32)
+    for log_p, counted in groups:
+        zero = counted & jnp.isneginf(log_p)
+        kept = counted & ~zero
+        total -= jnp.where(kept, log_p, 0).sum()
+        possible += kept.sum(dtype=jnp.int32)
+        impossible += zero.sum(dtype=jnp.int32)
     return total / jnp.maximum(possible, 1), impossible

@@ -1,0 +1,132 @@
+"""Training on all cores of a CPU, with a thread for each forest of a divided tree.
+
+XLA spreads only large operations over cores, and a step consists of small ones. Programs that
+different threads start do run side by side.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import joblib
+import numpy as np
+from jax import Array
+
+from squnitary.emit.slots import Slots
+from squnitary.emit.steps import Step, steps_of
+from squnitary.lower.division import Division, divide
+from squnitary.lower.folds import fold
+from squnitary.models import Model
+from squnitary.training import passes, shares
+from squnitary.training.batches import Batch
+from squnitary.training.shares import Share
+from squnitary.training.steps import State, Stepper
+
+
+def quickest(stepper: Stepper, model: Any, complete: int, incomplete: int) -> "Solo | Team":
+    """What takes the steps of `stepper` soonest, for batches with these numbers of rows."""
+    if (
+        stepper.mesh is None
+        and not incomplete
+        and isinstance(model, Model)
+        and model.unitary
+        and jax.default_backend() == "cpu"
+        and shares.divides(stepper)
+        and (division := divide(fold(model.circuit), complete, joblib.cpu_count()))
+    ):
+        return Team(stepper, division)
+    return Solo(stepper)
+
+
+class Solo:
+    """One program for the whole step, on the state that a checkpoint holds."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.begin, self.run = stepper.begin, stepper.run
+
+    def resume(self, whole: State) -> State:
+        return whole
+
+    def whole(self, state: State) -> State:
+        return state
+
+    def model(self, state: State) -> Any:
+        return state[0]
+
+
+class Team:
+    """Takes the same steps as `Solo`, on a state that is a share for each forest."""
+
+    def __init__(self, stepper: Stepper, division: Division) -> None:
+        self._stepper, self._division = stepper, division
+        sweeps = division.top, *division.forests
+        stages = [[steps_of(sweep, stage) for stage in sweep.stages] for sweep in sweeps]
+        self._top, *self._forests = jax.device_put(stages)
+        self._threads = ThreadPoolExecutor(len(self._forests))
+        self._programs = None
+
+    def begin(self, model: Model) -> list[Share]:
+        return shares.share_out(self._division, self._stepper, model, None)
+
+    def resume(self, whole: State) -> list[Share]:
+        return shares.share_out(self._division, self._stepper, *whole)
+
+    def whole(self, state: list[Share]) -> State:
+        return self.model(state), shares.moments_of(self._division, self._stepper, state)
+
+    def model(self, state: list[Share]) -> Model:
+        return shares.model_of(self._division, state)
+
+    def run(
+        self, state: list[Share], complete: Batch, incomplete: None, rates: Any, count: int
+    ) -> tuple[list[Share], np.ndarray, np.ndarray]:
+        losses, skipped = np.zeros_like(rates), np.zeros(len(rates), np.int32)
+        for step in range(count):
+            rows = jax.device_put((complete.x[step].T, complete.counted[step], rates[step]))
+            state, (losses[step], skipped[step]) = self._step(state, *rows)
+        return state, losses, skipped
+
+    def _step(self, state: list[Share], x: Array, counted: Array, rate: Array) -> Any:
+        self._programs = self._programs or self._compile(state[0], x, rate)
+        (forward, *backwards), top = self._programs, self._division.top
+
+        def up(share: Share, stages: list[Step]) -> Share:
+            slots = forward(share.slots, share.weights, stages, x)
+            return share._replace(slots=jax.block_until_ready(slots))
+
+        def down(share: Share, stages: list[Step]) -> Share:
+            weights, moments, slots = list(share.weights), list(share.moments), share.slots
+            for stage, backward, steps in reversed(
+                [*zip(top.stages, backwards, stages, strict=True)]
+            ):
+                fold = stage.fold
+                found = backward((weights[fold], moments[fold], slots), steps, x, rate, seed)
+                weights[fold], moments[fold], slots = jax.block_until_ready(found)
+            return Share(weights, moments, slots)
+
+        first, *others = state = list(self._threads.map(up, state, self._forests))
+        first = up(_with_border(first, shares.border_of(self._division, state)), self._top)
+        slots, seed, loss = passes.turn(top, first.slots, counted)
+        first = down(first._replace(slots=slots), self._top)
+        border = shares.border_of(self._division, [first] * len(state))
+        state = [first, *(_with_border(share, border) for share in others)]
+        return list(self._threads.map(down, state, self._forests)), loss
+
+    def _compile(self, share: Share, x: Array, rate: Array) -> list[Any]:
+        """Traced in the caller's thread, whose settings, such as 64-bit numbers, others lack."""
+        top, (weights, moments, slots) = self._division.top, share
+        _, seed, _ = passes.turn.eval_shape(top, slots, np.ones(top.rows, bool))
+
+        def lowered() -> Iterator[Any]:
+            yield passes.forward.lower(top, slots, weights, self._top, x)
+            for stage, steps in zip(top.stages, self._top, strict=True):
+                state = weights[stage.fold], moments[stage.fold], slots
+                yield passes.backward.lower(top, stage, self._stepper, state, steps, x, rate, seed)
+
+        with ThreadPoolExecutor(1) as compiler:  # one program compiles while the next is traced
+            return list(compiler.map(lambda program: program.compile(), lowered()))
+
+
+def _with_border(share: Share, border: Slots) -> Share:
+    return share._replace(slots=passes.with_border(share.slots, border))
