@@ -64,9 +64,9 @@ def rows(python: str) -> dict[str, Row]:
 
 
 def step_flops(width: int) -> int:
-    """The matrix products of a step: three for each sum, and Landing's five for each weight."""
+    """The matrix products of a step: three for each sum, and Landing's three for each weight."""
     circuit = sq.circuit.build(sq.regions.quad_tree(28, 28), sq.Categorical(256), width=width)
-    landing = sum(5 * 8 * p * p * n for p, n in circuit.weight_shapes.values())
+    landing = sum(3 * 8 * p * p * n for p, n in circuit.weight_shapes.values())
     return 3 * lower(circuit, "log_prob", 256, Machine()).flops + landing
 
 

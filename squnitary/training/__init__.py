@@ -1,4 +1,4 @@
-"""Maximum-likelihood training. `fit` is the whole loop; `Stepper` is its jitted core."""
+"""Maximum-likelihood training. `fit` is the whole loop; `Stepper` is its step, jitted."""
 
 from squnitary.training.history import Diverged, History
 from squnitary.training.loop import fit
