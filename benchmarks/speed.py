@@ -9,11 +9,12 @@ speed.md, speed.png and speed.json.
 import argparse
 import json
 import os
+import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
-from worker import Job, compare
+from worker import Job, compare, first_calls
 
 import squnitary as sq
 from squnitary.lower.plans import Machine, lower
@@ -73,24 +74,27 @@ def step_flops(width: int) -> int:
 def measure(row: Row, repeats: int) -> Result:
     sides = compare(row.jobs, repeats)
     for side, factor in zip(sides, row.factors, strict=True):
-        side["call"] = side["median"]
         side["times"] = [factor * seconds for seconds in side["times"]]
         side["median"] *= factor
+    if row.jobs[1][:2] == ("peers", "step"):
+        ours, peer = row.jobs
+        single = ours._replace(arguments=ours.arguments | {"steps": 1})
+        for side, times in zip(sides, first_calls([single, peer], repeats), strict=True):
+            side["starts"] = times
     return {"work": row.work, "beside": row.beside, "ours": sides[0], "peer": sides[1]}
 
 
 def tables(results: list[Result]) -> str:
-    def spread(side: Result) -> str:
-        low, high = min(side["times"]), max(side["times"])
-        return f"{side['median']:.3g} ({low:.3g}–{high:.3g})"
+    def spread(times: list[float]) -> str:
+        return f"{statistics.median(times):.3g} ({min(times):.3g}–{max(times):.3g})"
 
     lines = [
         "| work | beside | parameters: ours / peer | ours, s | peer, s | times faster |",
         "|---|---|--:|--:|--:|--:|",
     ]
     costs = [
-        "| work | peak MiB: ours / peer | share | to the first step, s: ours / peer |",
-        "|---|--:|--:|--:|",
+        "| work | peak MiB: ours / peer | share | first step: ours, s | peer, s |",
+        "|---|--:|--:|--:|--:|",
     ]
     versions = {"cores": os.cpu_count()}
     for result in results:
@@ -99,13 +103,13 @@ def tables(results: list[Result]) -> str:
         ratio = peer["median"] / ours["median"]
         lines.append(
             f"| {work} | {result['beside']} | {ours['parameters']:,} / {peer['parameters']:,} "
-            f"| {spread(ours)} | {spread(peer)} | {ratio:.3g} |"
+            f"| {spread(ours['times'])} | {spread(peer['times'])} | {ratio:.3g} |"
         )
-        if work.startswith("training") and "libcirkit" in peer["versions"]:
-            first = ours["first"] - (ours["call"] - ours["median"])  # less its later steps
+        if "starts" in ours:
             costs.append(
                 f"| {work} | {ours['bytes'] >> 20:,} / {peer['bytes'] >> 20:,} "
-                f"| {ours['bytes'] / peer['bytes']:.2f} | {first:.1f} / {peer['first']:.1f} |"
+                f"| {ours['bytes'] / peer['bytes']:.2f} "
+                f"| {spread(ours['starts'])} | {spread(peer['starts'])} |"
             )
     used = ", ".join(f"{name} {version}" for name, version in versions.items())
     return "\n".join([*lines, "", *costs, "", used, ""])

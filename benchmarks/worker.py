@@ -29,9 +29,7 @@ def compare(jobs: list[Job], repeats: int, seconds: float = 1.0) -> list[dict[st
     workers, results = [], []
     try:
         for job in jobs:
-            command = [job.python, __file__, job.module, job.function, json.dumps(job.arguments)]
-            pipe = subprocess.PIPE
-            workers.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            workers.append(_start(job))
             results.append(_answer(workers[-1]) | {"times": []})
         for _ in range(repeats):
             for worker, result in zip(workers, results, strict=True):
@@ -44,6 +42,21 @@ def compare(jobs: list[Job], repeats: int, seconds: float = 1.0) -> list[dict[st
             worker.kill()
             worker.wait()
     return [result | {"median": statistics.median(result["times"])} for result in results]
+
+
+def first_calls(jobs: list[Job], repeats: int) -> list[list[float]]:
+    """For each job, the seconds to the end of its first call in `repeats` new processes."""
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(repeats):
+        for job, own in zip(jobs, times, strict=True):
+            with _start(job) as worker:
+                own.append(_answer(worker)["first"])
+    return times
+
+
+def _start(job: Job) -> subprocess.Popen[str]:
+    command = [job.python, __file__, job.module, job.function, json.dumps(job.arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def _answer(worker: subprocess.Popen[str]) -> dict[str, Any]:
