@@ -19,6 +19,8 @@ from squnitary.lower.schedule import Sweep
 
 Value = Any  # a planar vector or a Density, with a leading axis of lanes or slots
 
+_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 class Slots(NamedTuple):
     values: dict[int, Value]  # by width
@@ -63,15 +65,15 @@ def store(slots: Slots, width: int, index: Any, value: Value, exponent: Array | 
 
 
 def take(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), tree)
+    return jax.tree.map(lambda array: array.at[index].get(**_IN_BOUNDS), tree)
 
 
 def put(tree: Any, index: Any, update: Any) -> Any:
-    return jax.tree.map(lambda t, u: t.at[index].set(u, mode="promise_in_bounds"), tree, update)
+    return jax.tree.map(lambda t, u: t.at[index].set(u, **_IN_BOUNDS), tree, update)
 
 
 def add(tree: Any, index: Array, update: Any) -> Any:
-    return jax.tree.map(lambda t, u: t.at[index].add(u, mode="promise_in_bounds"), tree, update)
+    return jax.tree.map(lambda t, u: t.at[index].add(u, **_IN_BOUNDS), tree, update)
 
 
 def apart(lanes: Any, slots: Slots) -> Any:

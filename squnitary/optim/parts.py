@@ -48,7 +48,8 @@ def tangent(*, exact: bool = True) -> optax.GradientTransformation:
         c, whole = b - times(b, e), inner(g, g)
         squared = whole + inner(c, c + times(c, e) - 2 * dagger(b))
         squared = jnp.maximum(squared, 16 * jnp.finfo(g.dtype).eps * whole)  # what rounding leaves
-        return Direction(g / 2, -c / 2, jnp.where(jnp.isnan(squared), jnp.inf, squared) ** 0.5 / 2)
+        length = jnp.sqrt(jnp.where(jnp.isnan(squared), jnp.inf, squared))
+        return Direction(g / 2, -c / 2, length / 2)
 
     return optax.stateless(along)  # pyright: ignore[reportArgumentType]
 

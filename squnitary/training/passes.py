@@ -6,33 +6,46 @@ matrix as soon as it has its gradient, while both are in cache, and no gradient 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from squnitary.emit import vectors
 from squnitary.emit.evidence import Evidence
 from squnitary.emit.slots import Slots, after, put, read, take, write
-from squnitary.emit.steps import Step, advance, fetch, operand_widths, recompute
+from squnitary.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
 from squnitary.lower.schedule import Stage, Sweep
 from squnitary.queries.program import log_mass, mass
 from squnitary.training.shares import rule_of
 from squnitary.training.steps import Stepper, mean_loss
 
 
+class Route(NamedTuple):
+    """A share's steps through one stage. Idle steps follow the first `length`."""
+
+    steps: Step
+    length: Any
+
+
+def routes_of(sweep: Sweep) -> list[Route]:
+    tables = [steps_of(sweep, stage) for stage in sweep.stages]
+    return [Route(steps, np.int32(np.count_nonzero(steps.result[:, 0]))) for steps in tables]
+
+
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
 def forward(
-    sweep: Sweep, slots: Slots, weights: list[Array], stages: list[Step], x: Array
+    sweep: Sweep, slots: Slots, weights: list[Array], routes: list[Route], x: Array
 ) -> Slots:
     def body(stage: Stage, slots: Slots, step: Step) -> Slots:
         fetched = fetch(stage, step, weights[stage.fold], Evidence(x), slots)
         return advance(sweep, stage, step, slots, *fetched)
 
-    for stage, steps in zip(sweep.stages, stages, strict=True):
-        slots = _loop(partial(body, stage), slots, steps)
+    for stage, route in zip(sweep.stages, routes, strict=True):
+        slots = _loop(partial(body, stage), slots, route)
     return slots
 
 
@@ -53,7 +66,7 @@ def backward(
     stage: Stage,
     stepper: Stepper,
     state: tuple[Array, Any, Slots],
-    steps: Step,
+    route: Route,
     x: Array,
     rate: Array,
     seed: Array,
@@ -80,11 +93,13 @@ def backward(
         index = jnp.where(step.result > 0, index, len(weights))  # idle lanes write nothing
         updated = _update(rule, gradient, weight, moments, step.weight)
         weights, moments = jax.tree.map(
-            lambda stack, part: stack.at[index].set(part, mode="drop"), (weights, moments), updated
+            lambda stack, part: stack.at[index].set(part, mode="drop", wrap_negative_indices=False),
+            (weights, moments),
+            updated,
         )
         return weights, moments, slots._replace(values=values)
 
-    return _loop(retreat, state, steps, reverse=True)
+    return _loop(retreat, state, route, reverse=True)
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -102,11 +117,8 @@ def _update(
     return weight + jnp.asarray(update), state
 
 
-def _loop(body: Callable[[Any, Step], Any], carry: Any, steps: Step, reverse: bool = False) -> Any:
-    """Run the steps before the first idle one."""
-    count = (steps.result[:, 0] > 0).sum()
-
+def _loop(body: Callable[[Any, Step], Any], carry: Any, route: Route, reverse: bool = False) -> Any:
     def run(number: Array, carry: Any) -> Any:
-        return body(carry, take(steps, count - 1 - number if reverse else number))
+        return body(carry, take(route.steps, route.length - 1 - number if reverse else number))
 
-    return jax.lax.fori_loop(0, count, run, carry)
+    return jax.lax.fori_loop(0, route.length, run, carry)

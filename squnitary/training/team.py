@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array
 
 from squnitary.emit.slots import Slots
-from squnitary.emit.steps import Step, steps_of
 from squnitary.lower.division import Division, divide
 from squnitary.lower.folds import fold
 from squnitary.models import Model
 from squnitary.training import passes, shares
 from squnitary.training.batches import Batch
+from squnitary.training.passes import Route
 from squnitary.training.shares import Share
 from squnitary.training.steps import State, Stepper
 
@@ -61,8 +61,7 @@ class Team:
     def __init__(self, stepper: Stepper, division: Division) -> None:
         self._stepper, self._division = stepper, division
         sweeps = division.top, *division.forests
-        stages = [[steps_of(sweep, stage) for stage in sweep.stages] for sweep in sweeps]
-        self._top, *self._forests = jax.device_put(stages)
+        self._top, *self._forests = jax.device_put([passes.routes_of(sweep) for sweep in sweeps])
         self._threads = ThreadPoolExecutor(len(self._forests))
         self._programs = None
 
@@ -88,44 +87,47 @@ class Team:
         return state, losses, skipped
 
     def _step(self, state: list[Share], x: Array, counted: Array, rate: Array) -> Any:
-        self._programs = self._programs or self._compile(state[0], x, rate)
-        (forward, *backwards), top = self._programs, self._division.top
+        self._programs = self._programs or self._compile(state[0], x, counted, rate)
+        (turn, forward, *backwards), top = self._programs, self._division.top
 
-        def up(share: Share, stages: list[Step]) -> Share:
-            slots = forward(share.slots, share.weights, stages, x)
+        def up(share: Share, routes: list[Route]) -> Share:
+            slots = forward(share.slots, share.weights, routes, x)
             return share._replace(slots=jax.block_until_ready(slots))
 
-        def down(share: Share, stages: list[Step]) -> Share:
+        def down(share: Share, routes: list[Route]) -> Share:
             weights, moments, slots = list(share.weights), list(share.moments), share.slots
-            for stage, backward, steps in reversed(
-                [*zip(top.stages, backwards, stages, strict=True)]
+            for stage, backward, route in reversed(
+                [*zip(top.stages, backwards, routes, strict=True)]
             ):
                 fold = stage.fold
-                found = backward((weights[fold], moments[fold], slots), steps, x, rate, seed)
+                found = backward((weights[fold], moments[fold], slots), route, x, rate, seed)
                 weights[fold], moments[fold], slots = jax.block_until_ready(found)
             return Share(weights, moments, slots)
 
         first, *others = state = list(self._threads.map(up, state, self._forests))
         first = up(_with_border(first, shares.border_of(self._division, state)), self._top)
-        slots, seed, loss = passes.turn(top, first.slots, counted)
+        slots, seed, loss = turn(first.slots, counted)
         first = down(first._replace(slots=slots), self._top)
         border = shares.border_of(self._division, [first] * len(state))
         state = [first, *(_with_border(share, border) for share in others)]
         return list(self._threads.map(down, state, self._forests)), loss
 
-    def _compile(self, share: Share, x: Array, rate: Array) -> list[Any]:
+    def _compile(self, share: Share, x: Array, counted: Array, rate: Array) -> list[Any]:
         """Traced in the caller's thread, whose settings, such as 64-bit numbers, others lack."""
         top, (weights, moments, slots) = self._division.top, share
-        _, seed, _ = passes.turn.eval_shape(top, slots, np.ones(top.rows, bool))
+        turn = passes.turn.trace(top, slots, counted)
+        seed = turn.out_info[1]
 
         def lowered() -> Iterator[Any]:
             yield passes.forward.lower(top, slots, weights, self._top, x)
-            for stage, steps in zip(top.stages, self._top, strict=True):
+            for stage, route in zip(top.stages, self._top, strict=True):
                 state = weights[stage.fold], moments[stage.fold], slots
-                yield passes.backward.lower(top, stage, self._stepper, state, steps, x, rate, seed)
+                yield passes.backward.lower(top, stage, self._stepper, state, route, x, rate, seed)
 
-        with ThreadPoolExecutor(1) as compiler:  # one program compiles while the next is traced
-            return list(compiler.map(lambda program: program.compile(), lowered()))
+        # One large program compiles at a time, which bounds memory. This thread does the rest.
+        with ThreadPoolExecutor(1) as compiler:
+            large = compiler.map(lambda program: program.compile(), lowered())
+            return [turn.lower().compile(), *large]
 
 
 def _with_border(share: Share, border: Slots) -> Share:
