@@ -43,6 +43,10 @@ def leaf(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Array]
 def term(
     product: Product, weight: Array, a: Array, b: Array, purity: tuple[bool, bool] = (True, True)
 ) -> Array:
+    lanes, parts, width, _ = weight.shape
+    if product == "kronecker" and width == 1:  # aᵀWb needs no outer product
+        matrix = block(weight.reshape(lanes, parts, a.shape[2], -1))
+        return planar.times(a, planar.apply(matrix, b)).sum(2, keepdims=True)
     return _sum_of_product(product, block(weight), a, b)
 
 

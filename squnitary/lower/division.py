@@ -32,7 +32,8 @@ _TREES = 8  # for each forest, at most
 class Division:
     """Sweeps with the same stages, lanes and sizes, so that one compiled program runs them all.
 
-    Each forest has slots and weights of its own, and the top shares those of the first.
+    Each forest has slots and weights of its own, and the top shares those of the first. The last
+    stage is the root alone.
     """
 
     forests: tuple[Sweep, ...]
@@ -114,7 +115,8 @@ def _schedule(folded: Folded, rows: int, top: list[int], roots: list[list[int]])
             used[owner][width] += 1
 
     stages: list[list[Stage]] = []
-    for run in runs(folded.nodes, {node: places[node][0] for node in every_node(folded)}):
+    kinds = {node: places[node][0] for node in every_node(folded) if node != folded.root}
+    for run in [*runs(folded.nodes, kinds), [folded.root]]:
         fold = places[run[0]][0]
         purity = ((False, False),) * len(folded.nodes[run[0]].terms)
         stage = Stage(fold, folded.folds[fold].shape, purity, ())

@@ -20,7 +20,7 @@ from squnitary.emit.slots import Slots, after, put, read, take, write
 from squnitary.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
 from squnitary.lower.schedule import Stage, Sweep
 from squnitary.queries.program import log_mass, mass
-from squnitary.training.shares import rule_of
+from squnitary.training.shares import Part, rule_of
 from squnitary.training.steps import Stepper, mean_loss
 
 
@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 
 def routes_of(sweep: Sweep) -> list[Route]:
-    tables = [steps_of(sweep, stage) for stage in sweep.stages]
+    tables = [steps_of(sweep, stage) for stage in sweep.stages[:-1]]
     return [Route(steps, np.int32(np.count_nonzero(steps.result[:, 0]))) for steps in tables]
 
 
@@ -40,24 +40,32 @@ def routes_of(sweep: Sweep) -> list[Route]:
 def forward(
     sweep: Sweep, slots: Slots, weights: list[Array], routes: list[Route], x: Array
 ) -> Slots:
-    def body(stage: Stage, slots: Slots, step: Step) -> Slots:
-        fetched = fetch(stage, step, weights[stage.fold], Evidence(x), slots)
-        return advance(sweep, stage, step, slots, *fetched)
-
-    for stage, route in zip(sweep.stages, routes, strict=True):
-        slots = _loop(partial(body, stage), slots, route)
+    """Evaluate every stage but the root's."""
+    for stage, route in zip(sweep.stages[:-1], routes, strict=True):
+        slots = _loop(partial(_advance, sweep, stage, weights[stage.fold], x), slots, route)
     return slots
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def turn(sweep: Sweep, slots: Slots, counted: Array) -> tuple[Slots, Array, tuple[Array, Array]]:
-    """Replace the root by its cotangent. Also returns that, and what `mean_loss` gives."""
-    root = [sweep.folded.root]
+# Its arrays are small, so optimising its code would take longer than it ever saves.
+@partial(
+    jax.jit,
+    static_argnums=(0, 1),
+    donate_argnums=2,
+    compiler_options={"xla_backend_optimization_level": 0},
+)
+def turn(
+    sweep: Sweep, stepper: Stepper, state: Part, x: Array, counted: Array, rate: Array
+) -> tuple[Part, Array, tuple[Array, Array]]:
+    """Go up to the root and back. Also returns its cotangent, and what `mean_loss` gives."""
+    (weights, moments, slots), stage, root = state, sweep.stages[-1], [sweep.folded.root]
+    step = jax.tree.map(lambda table: table[0], steps_of(sweep, stage))
+    slots = _advance(sweep, stage, weights, x, slots, step)
     value, exponent = read(sweep, slots, root)
     loss, seed = jax.value_and_grad(
         lambda value: mean_loss([(log_mass(*mass(value, exponent)), counted)]), has_aux=True
     )(value)
-    return write(sweep, slots, root, seed, exponent), seed, loss
+    state = weights, moments, write(sweep, slots, root, seed, exponent)
+    return _retreat(sweep, stage, stepper, x, rate, seed, state, step), seed, loss
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
@@ -65,40 +73,17 @@ def backward(
     sweep: Sweep,
     stage: Stage,
     stepper: Stepper,
-    state: tuple[Array, Any, Slots],
+    state: Part,
     route: Route,
     x: Array,
     rate: Array,
     seed: Array,
-) -> tuple[Array, Any, Slots]:
+) -> Part:
     """Update a fold's weights and moments, and leave each operand's cotangent in its slot.
 
     One stage is one program: the compiler's memory follows the largest program, and stays taken.
     """
-    rule, bound = rule_of(stepper, rate), vectors.bound(stepper.clip, seed)
-    assert rule is not None
-
-    def retreat(state: tuple[Array, Any, Slots], step: Step) -> tuple[Array, Any, Slots]:
-        weights, moments, slots = state
-        weight, operands = fetch(stage, step, weights, Evidence(x), slots)
-        cotangent = bound(take(slots.values[stage.shape.width], step.result))
-        _, pull_back = jax.vjp(partial(recompute, sweep, stage, step, slots), weight, operands)
-        gradient, operands = pull_back(cotangent)
-        values, index = dict(slots.values), step.weight
-        if step.operands:
-            wait, index = after(gradient), index + after(operands)
-            writes = zip(operand_widths(stage), step.operands, operands, strict=True)
-            for width, slot, operand in writes:
-                values[width] = put(values[width], slot + wait, operand)
-        index = jnp.where(step.result > 0, index, len(weights))  # idle lanes write nothing
-        updated = _update(rule, gradient, weight, moments, step.weight)
-        weights, moments = jax.tree.map(
-            lambda stack, part: stack.at[index].set(part, mode="drop", wrap_negative_indices=False),
-            (weights, moments),
-            updated,
-        )
-        return weights, moments, slots._replace(values=values)
-
+    retreat = partial(_retreat, sweep, stage, stepper, x, rate, seed)
     return _loop(retreat, state, route, reverse=True)
 
 
@@ -106,6 +91,45 @@ def backward(
 def with_border(slots: Slots, border: Slots) -> Slots:
     overwrite = partial(jax.lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
     return jax.tree.map(overwrite, slots, border)
+
+
+def _advance(
+    sweep: Sweep, stage: Stage, weights: Array, x: Array, slots: Slots, step: Step
+) -> Slots:
+    return advance(sweep, stage, step, slots, *fetch(stage, step, weights, Evidence(x), slots))
+
+
+def _retreat(
+    sweep: Sweep,
+    stage: Stage,
+    stepper: Stepper,
+    x: Array,
+    rate: Array,
+    seed: Array,
+    state: Part,
+    step: Step,
+) -> Part:
+    rule, bound = rule_of(stepper, rate), vectors.bound(stepper.clip, seed)
+    assert rule is not None
+    weights, moments, slots = state
+    weight, operands = fetch(stage, step, weights, Evidence(x), slots)
+    cotangent = bound(take(slots.values[stage.shape.width], step.result))
+    _, pull_back = jax.vjp(partial(recompute, sweep, stage, step, slots), weight, operands)
+    gradient, operands = pull_back(cotangent)
+    values, index = dict(slots.values), step.weight
+    if step.operands:
+        wait, index = after(gradient), index + after(operands)
+        writes = zip(operand_widths(stage), step.operands, operands, strict=True)
+        for width, slot, operand in writes:
+            values[width] = put(values[width], slot + wait, operand)
+    index = jnp.where(step.result > 0, index, len(weights))  # idle lanes write nothing
+    updated = _update(rule, gradient, weight, moments, step.weight)
+    weights, moments = jax.tree.map(
+        lambda stack, part: stack.at[index].set(part, mode="drop", wrap_negative_indices=False),
+        (weights, moments),
+        updated,
+    )
+    return weights, moments, slots._replace(values=values)
 
 
 def _update(

@@ -17,6 +17,8 @@ from squnitary.models import Model
 from squnitary.optim.matrixwise import Matrixwise
 from squnitary.training.steps import Stepper, optimizer_at
 
+Part = tuple[Array, Any, Slots]  # a share's weights and moments of one fold, and its slots
+
 
 class Share(NamedTuple):
     """What a forest owns. Every array of `weights` and `moments` has a leading axis of matrices."""
@@ -24,6 +26,14 @@ class Share(NamedTuple):
     weights: list[Array]  # by fold, planar
     moments: list[Any]  # by fold; each matrix has its own copy of a scalar, such as a step count
     slots: Slots
+
+    def part(self, fold: int) -> Part:
+        return self.weights[fold], self.moments[fold], self.slots
+
+    def with_part(self, fold: int, part: Part) -> "Share":
+        weights, moments = list(self.weights), list(self.moments)
+        weights[fold], moments[fold], slots = part
+        return Share(weights, moments, slots)
 
 
 def rule_of(stepper: Stepper, rate: Any = 0.0) -> optax.GradientTransformation | None:

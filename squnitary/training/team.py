@@ -88,46 +88,42 @@ class Team:
 
     def _step(self, state: list[Share], x: Array, counted: Array, rate: Array) -> Any:
         self._programs = self._programs or self._compile(state[0], x, counted, rate)
-        (turn, forward, *backwards), top = self._programs, self._division.top
+        (forward, *backwards, turn), (*stages, root) = self._programs, self._division.top.stages
 
         def up(share: Share, routes: list[Route]) -> Share:
             slots = forward(share.slots, share.weights, routes, x)
             return share._replace(slots=jax.block_until_ready(slots))
 
         def down(share: Share, routes: list[Route]) -> Share:
-            weights, moments, slots = list(share.weights), list(share.moments), share.slots
-            for stage, backward, route in reversed(
-                [*zip(top.stages, backwards, routes, strict=True)]
-            ):
-                fold = stage.fold
-                found = backward((weights[fold], moments[fold], slots), route, x, rate, seed)
-                weights[fold], moments[fold], slots = jax.block_until_ready(found)
-            return Share(weights, moments, slots)
+            for stage, backward, route in reversed([*zip(stages, backwards, routes, strict=True)]):
+                found = backward(share.part(stage.fold), route, x, rate, seed)
+                share = share.with_part(stage.fold, jax.block_until_ready(found))
+            return share
 
         first, *others = state = list(self._threads.map(up, state, self._forests))
         first = up(_with_border(first, shares.border_of(self._division, state)), self._top)
-        slots, seed, loss = turn(first.slots, counted)
-        first = down(first._replace(slots=slots), self._top)
+        found, seed, loss = turn(first.part(root.fold), x, counted, rate)
+        first = down(first.with_part(root.fold, found), self._top)
         border = shares.border_of(self._division, [first] * len(state))
         state = [first, *(_with_border(share, border) for share in others)]
         return list(self._threads.map(down, state, self._forests)), loss
 
     def _compile(self, share: Share, x: Array, counted: Array, rate: Array) -> list[Any]:
         """Traced in the caller's thread, whose settings, such as 64-bit numbers, others lack."""
-        top, (weights, moments, slots) = self._division.top, share
-        turn = passes.turn.trace(top, slots, counted)
-        seed = turn.out_info[1]
+        top, stepper, slots = self._division.top, self._stepper, share.slots
+        *stages, root = top.stages
+        value = slots.values[root.shape.width]
+        seed = jax.ShapeDtypeStruct((1, *value.shape[1:]), value.dtype)
 
         def lowered() -> Iterator[Any]:
-            yield passes.forward.lower(top, slots, weights, self._top, x)
-            for stage, route in zip(top.stages, self._top, strict=True):
-                state = weights[stage.fold], moments[stage.fold], slots
-                yield passes.backward.lower(top, stage, self._stepper, state, route, x, rate, seed)
+            yield passes.forward.lower(top, slots, share.weights, self._top, x)
+            for stage, route in zip(stages, self._top, strict=True):
+                part = share.part(stage.fold)
+                yield passes.backward.lower(top, stage, stepper, part, route, x, rate, seed)
+            yield passes.turn.lower(top, stepper, share.part(root.fold), x, counted, rate)
 
-        # One large program compiles at a time, which bounds memory. This thread does the rest.
-        with ThreadPoolExecutor(1) as compiler:
-            large = compiler.map(lambda program: program.compile(), lowered())
-            return [turn.lower().compile(), *large]
+        with ThreadPoolExecutor(1) as compiler:  # one program compiles while the next is traced
+            return list(compiler.map(lambda program: program.compile(), lowered()))
 
 
 def _with_border(share: Share, border: Slots) -> Share:
