@@ -24,7 +24,8 @@ Point = dict[str, Any]
 def measure(product: str, width: int) -> list[Point]:
     model = {"product": product, "width": width}
     jobs = {
-        "unitary": Job("ours", "step", model),
+        "unitary, divided": Job("ours", "step", model),
+        "unitary": Job("ours", "step", model | {"divided": False}),
         "Gram recursion": Job("ours", "step", model | {"unitary": False}),
     }
     if width <= LARGEST_SQUARE[product]:
@@ -35,7 +36,7 @@ def measure(product: str, width: int) -> list[Point]:
 
 def table(points: list[Point]) -> str:
     methods = list(dict.fromkeys(point["method"] for point in points))
-    lines = [f"| layers | parameters | {' | '.join(methods)} |", "|---" + "|--:" * 4 + "|"]
+    lines = [f"| layers | parameters | {' | '.join(methods)} |", "|---" + "|--:" * 5 + "|"]
     for product, width in dict.fromkeys((p["product"], p["width"]) for p in points):
         found = {p["method"]: p for p in points if (p["product"], p["width"]) == (product, width)}
         cells = [f"{product.title()} {width}", f"{found['unitary']['parameters']:,}"]

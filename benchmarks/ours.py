@@ -25,10 +25,11 @@ def device_peak() -> int | None:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def step(steps: int = 1, batch: int = 256, **options: Any) -> Work:
-    """`steps` training steps in one dispatch, as `fit` takes them."""
+def step(steps: int = 1, batch: int = 256, divided: bool = True, **options: Any) -> Work:
+    """`steps` training steps as `fit` takes them, or without `divided` always in one program."""
     model = _model(**options)
-    stepper = quickest(Stepper("landing_pc" if model.unitary else "adam"), model, batch, 0)
+    stepper = Stepper("landing_pc" if model.unitary else "adam")
+    stepper = quickest(stepper, model, batch, 0) if divided else stepper
     rows = _rows(model, steps * batch).reshape(steps, batch, -1)
     data, rates = Batch(rows, np.ones((steps, batch), bool)), np.full(steps, 0.01, np.float32)
     parameters, state = model.num_parameters, stepper.begin(model)

@@ -20,6 +20,7 @@ from squnitary.regions import RegionGraph
 
 MEMORY_LIMIT = 16 * 2**30
 _COPIES = 4  # of the weights while training: themselves, the gradient, the momentum, the best yet
+_CHUNK_SIZE = 1 << 16  # entries that stay in cache
 
 
 def compile(
@@ -97,9 +98,10 @@ def _random(generator: np.random.Generator, shape: tuple[int, int, int], dtype: 
     real, parts = np.finfo(dtype).dtype, 2 if dtype.kind == "c" else 1
     weights = generator.standard_normal((count, rows, columns * parts), real).view(dtype)
     if rows > columns:  # only free weights are this tall
-        return jnp.asarray(weights / np.sqrt(columns * parts, dtype=real))
-    if columns < 4 * rows:
-        return jnp.asarray(orthonormalize(weights))
-    # A wide Gaussian matrix is well conditioned, so Cholesky does it, several times quicker.
-    factor = np.linalg.cholesky(weights @ weights.conj().mT)
-    return jnp.asarray(np.linalg.inv(factor) @ weights)
+        weights /= np.sqrt(columns * parts, dtype=real)
+    elif columns < 4 * rows:
+        orthonormalize(weights)
+    else:  # a wide Gaussian matrix is well conditioned, so Cholesky does it, several times quicker
+        for chunk in np.array_split(weights, min(count, 1 + weights.size // _CHUNK_SIZE)):
+            chunk[:] = np.linalg.inv(np.linalg.cholesky(chunk @ chunk.conj().mT)) @ chunk
+    return jax.device_put(weights)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -48,7 +49,7 @@ def divides(stepper: Stepper) -> bool:
         return False
     stack = jax.ShapeDtypeStruct((7, 1, 2, 3), np.float32)
     return all(
-        leaf.shape[:1] in ((), stack.shape[:1]) and jax.dtypes.issubdtype(leaf.dtype, np.number)
+        leaf.shape[:1] in ((), stack.shape[:1]) and jnp.issubdtype(leaf.dtype, np.number)
         for leaf in jax.tree.leaves(jax.eval_shape(rule.init, stack))
     )
 

@@ -67,12 +67,13 @@ def assert_close(found, expected, tolerance):
             {"dtype": "float32"},
             Stepper("retraction"),
         ),
+        (2, sq.regions.balanced_tree(4), sq.Categorical(4), {"width": 1}, Stepper("landing_pc")),
     ],
 )
 def test_a_team_takes_the_steps_of_one_program(cores, count, graph, basis, options, stepper):
     cores(count)
     with jax.enable_x64(double := options.get("dtype") == "complex128"):
-        model = sq.compile(graph, basis, width=3, key=jax.random.key(0), **options)
+        model = sq.compile(graph, basis, key=jax.random.key(0), **{"width": 3} | options)
         model = without_last_state(without_last_state(model).project())
         batch, team = batches(model), quickest(stepper, model, ROWS, 0)
         rates = np.array([0.1, 0.05, 0.02], batch.x.dtype)
