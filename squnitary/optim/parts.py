@@ -84,8 +84,9 @@ def land(
 ) -> optax.GradientTransformation:
     """T ↦ −η (T + λ (XX† − I) X) for a tangent T, with η cut to the safe step.
 
-    The safe step keeps d = ‖XX† − I‖ below `epsilon`. A matrix that starts further away ignores T:
-    it is projected, or without `project` it only moves towards the manifold.
+    The safe step keeps d = ‖XX† − I‖ below `epsilon`; with a T that is only nearly tangent, it may
+    overshoot. A matrix that starts further away ignores T: it is projected, or without `project` it
+    only moves towards the manifold.
     """
     if not (attraction > 0 and 0 < epsilon < 1):
         raise ValueError(

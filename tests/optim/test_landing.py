@@ -114,13 +114,35 @@ def test_it_works_inside_chain_multisteps_and_partition():
     assert optim.distance(state) < 1e-2
 
 
-@pytest.mark.parametrize("make", OPTIMISERS[:2])
-def test_hard_cases_stay_finite_and_end_near_the_manifold(make):
+def drifts(optimizer, start, gradient, steps):
+    """(steps, matrices): the drift after each step along a constant gradient."""
+
+    def step(carry, _):
+        x, state = carry
+        update, state = optimizer.update(gradient, state, x)
+        return (x + update, state), x + update
+
+    return drift(np.asarray(jax.lax.scan(step, (start, optimizer.init(start)), length=steps)[1]))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3, 1e9])
+def test_landing_stays_in_the_safe_region_and_landing_pc_returns_at_once(rate):
+    """Near the optimum the gradient is normal, and the direction of `landing_pc` least tangent."""
+    start, gradient = polar(gaussian(0, 200, 3, 6)), gaussian(1, 200, 3, 6)
+    assert drifts(sq.landing(rate), start, gradient, 200).max() <= 0.501
+    path = drifts(sq.landing_pc(rate), start, gradient, 200)
+    assert path.max() < 1.5
+    assert (path[1:][path[:-1] > 0.501] < 1e-5).all()
+
+
+def test_hard_cases_stay_finite_and_end_near_the_manifold():
     near = polar(gaussian(0, 3, 6))
     starts = np.stack([near, near, near, 1e3 * gaussian(1, 3, 6), 1e-3 * gaussian(2, 3, 6)])
     gradient = np.float32([0, 1, 1e25, 1, 1])[:, None, None] * gaussian(3, 3, 6)
-    x, _ = minimise(make(1e9), lambda x: (gradient * x).real.sum(), starts, 100)
-    assert (drift(np.asarray(x)) <= 0.501).all()
+    assert drifts(sq.landing(1e9), starts, gradient, 100)[-1].max() <= 0.501
+    path = drifts(sq.landing_pc(1e9), starts, gradient, 100)
+    assert np.isfinite(path).all()
+    assert np.minimum(path[1:], path[:-1]).max() <= 0.501
 
 
 def test_a_zero_gradient_leaves_the_weights_alone():
