@@ -57,9 +57,10 @@ def plot(points: list[Point], path: Path) -> None:
             column[1].loglog(sizes, [point["bytes"] / 2**20 for point in line], "o-")
         column[0].set_title(product.title())
         column[1].set_xlabel("parameters")
+        column[1].tick_params(which="minor", labelbottom=False)
     grid[0, 0].set_ylabel("seconds per step")
     grid[1, 0].set_ylabel("peak MiB")
-    grid[0, 1].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=110)
 
 

@@ -103,7 +103,7 @@ def tables(results: list[Result]) -> str:
         ratio = peer["median"] / ours["median"]
         lines.append(
             f"| {work} | {result['beside']} | {ours['parameters']:,} / {peer['parameters']:,} "
-            f"| {spread(ours['times'])} | {spread(peer['times'])} | {ratio:.3g} |"
+            f"| {spread(ours['times'])} | {spread(peer['times'])} | {float(f'{ratio:.3g}'):,g} |"
         )
         if "starts" in ours:
             costs.append(
