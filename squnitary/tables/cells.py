@@ -73,7 +73,7 @@ def as_seconds(cells: pd.Series) -> np.ndarray:
 
 
 def _seconds(times: pd.Series) -> np.ndarray:
-    instants = times.to_numpy("datetime64[us]", na_value=np.datetime64("NaT"))
+    instants = times.to_numpy("datetime64[us]", na_value=np.datetime64("NaT", "us"))
     return (instants - np.datetime64(0, "us")) / np.timedelta64(1, "s")
 
 
