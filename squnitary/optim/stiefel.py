@@ -72,8 +72,15 @@ def norm(x: Array) -> Array:
 
 def project(x: Array) -> Array:
     """The nearest semi-unitary matrix, (XX†)^(−1/2) X, also where X lacks full rank."""
-    u, _, vh = jnp.linalg.svd(jnp.atleast_2d(x), full_matrices=False)
-    return jnp.matmul(u, vh, precision="highest").reshape(x.shape)
+
+    def in_turn(stack: Array) -> Array:
+        # On a CPU, a batched SVD holds one of XLA's threads while it waits for the others. As many
+        # of them at once as there are threads would wait for ever.
+        return jax.lax.map(_polar, stack.reshape(-1, *stack.shape[-2:])).reshape(stack.shape)
+
+    if x.ndim < 3:
+        return _polar(x)
+    return jax.lax.platform_dependent(x, cpu=in_turn, default=_polar)
 
 
 def project_wide(x: Array) -> Array:
@@ -88,6 +95,11 @@ def orthonormalize(stack: np.ndarray) -> np.ndarray:
         signs = np.where(np.real(np.diagonal(r, axis1=1, axis2=2)) < 0, -1, 1)
         stack[start : start + step] = (q * signs[:, None]).mT
     return stack
+
+
+def _polar(x: Array) -> Array:
+    u, _, vh = jnp.linalg.svd(jnp.atleast_2d(x), full_matrices=False)
+    return jnp.matmul(u, vh, precision="highest").reshape(x.shape)
 
 
 def _join(x: Array) -> Array:
