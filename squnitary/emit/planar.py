@@ -41,33 +41,6 @@ def times(a: Array, b: Array) -> Array:
     return a * b[:, :1] + jnp.where(real, -a[:, 1:], a[:, :1]) * b[:, 1:]
 
 
-def outer(a: Array, b: Array) -> Array:
-    a, b = a[:, :, :, None], b[:, :, None]
-    if a.shape[1] == 1:
-        return a * b
-    ar, ai, br, bi = a[:, 0], a[:, 1], b[:, 0], b[:, 1]
-    return jnp.stack([ar * br - ai * bi, ar * bi + ai * br], 1)
-
-
-def contract_conjugate(table: Array, v: Array, axis: int) -> Array:
-    """Sum `table` (lanes, parts, i, j, rows) times v̄ over axis 2 or 3."""
-    v = jnp.expand_dims(v, 5 - axis)
-    if v.shape[1] == 1:
-        return _sum_by_halves(table * v, axis)
-    tr, ti, vr, vi = table[:, 0], table[:, 1], v[:, 0], v[:, 1]
-    parts = tr * vr + ti * vi, ti * vr - tr * vi
-    return jnp.stack([_sum_by_halves(part, axis - 1) for part in parts], 1)
-
-
-def _sum_by_halves(x: Array, axis: int) -> Array:
-    """XLA's CPU reductions over a middle axis are up to seven times slower."""
-    odd = []
-    while half := x.shape[axis] // 2:
-        low, high, rest = jnp.split(x, [half, 2 * half], axis)
-        x, odd = low + high, odd + [rest] * rest.shape[axis]
-    return sum(odd, x).squeeze(axis)
-
-
 def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
     """2 ** exponent exactly, zero where it underflows, and capped short of overflow."""
     info = jnp.finfo(dtype)

@@ -1,17 +1,15 @@
 """The arithmetic of amplitudes: a node's value is its vector ℓ(x), in planar form."""
 
 from collections.abc import Callable
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from squnitary.bases import Basis, Categorical
-from squnitary.emit import planar
+from squnitary.emit import planar, products
 from squnitary.emit.evidence import Evidence, features, is_state
 from squnitary.lower.nodes import Product
-from squnitary.optim.stiefel import block, conjugate
+from squnitary.optim.stiefel import block
 
 _NO_EXPONENT = -(2**30)
 
@@ -44,10 +42,12 @@ def term(
     product: Product, weight: Array, a: Array, b: Array, purity: tuple[bool, bool] = (True, True)
 ) -> Array:
     lanes, parts, width, _ = weight.shape
-    if product == "kronecker" and width == 1:  # aᵀWb needs no outer product
+    if product == "hadamard":
+        return products.hadamard(weight, a, b)
+    if width == 1:  # aᵀWb needs no outer product
         matrix = block(weight.reshape(lanes, parts, a.shape[2], -1))
         return planar.times(a, planar.apply(matrix, b)).sum(2, keepdims=True)
-    return _sum_of_product(product, block(weight), a, b)
+    return products.kronecker(weight, a, b)
 
 
 def total(terms: list[Array]) -> Array:
@@ -84,30 +84,3 @@ def common_exponent(magnitudes: list[Array], exponents: list[Array]) -> Array:
         [jnp.where(m > 0, e + planar.exponent_of(m), _NO_EXPONENT) for m, e in pairs]
     ).max(0)
     return jnp.where(largest == _NO_EXPONENT, exponents[0], largest)
-
-
-def _multiply(product: Product, a: Array, b: Array) -> Array:
-    return planar.times(a, b) if product == "hadamard" else planar.outer(a, b)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum_of_product(product: Product, matrix: Array, a: Array, b: Array) -> Array:
-    return planar.apply(matrix, _multiply(product, a, b))
-
-
-def _forward(product: Product, *arguments: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _sum_of_product(product, *arguments), arguments
-
-
-def _backward(product: Product, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
-    matrix, a, b = saved
-    lanes, parts, width, rows = a.shape
-    factors = (array.reshape(lanes, -1, rows) for array in (cotangent, _multiply(product, a, b)))
-    to_matrix, table = planar.einsum("lkb,lnb->lkn", *factors), planar.apply(matrix.mT, cotangent)
-    if product == "hadamard":
-        return to_matrix, *(planar.times(table, conjugate(other)) for other in (b, a))
-    table = table.reshape(lanes, parts, width, -1, rows)
-    return to_matrix, planar.contract_conjugate(table, b, 3), planar.contract_conjugate(table, a, 2)
-
-
-_sum_of_product.defvjp(_forward, _backward)
