@@ -23,6 +23,11 @@ from squnitary.queries.program import log_mass, mass
 from squnitary.training.shares import Part, rule_of
 from squnitary.training.steps import Stepper, mean_loss
 
+# For a program of small arrays, where optimising the code would take longer than it ever saves.
+_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # halves the time again, but later releases refuse the option
+    _HASTY["xla_cpu_use_fusion_emitters"] = False
+
 
 class Route(NamedTuple):
     """A share's steps through one stage. Idle steps follow the first `length`."""
@@ -46,13 +51,7 @@ def forward(
     return slots
 
 
-# Its arrays are small, so optimising its code would take longer than it ever saves.
-@partial(
-    jax.jit,
-    static_argnums=(0, 1),
-    donate_argnums=2,
-    compiler_options={"xla_backend_optimization_level": 0},
-)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_HASTY)
 def turn(
     sweep: Sweep, stepper: Stepper, state: Part, x: Array, counted: Array, rate: Array
 ) -> tuple[Part, Array, tuple[Array, Array]]:

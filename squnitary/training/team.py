@@ -4,8 +4,7 @@ XLA spreads only large operations over cores, and a step consists of small ones.
 different threads start do run side by side.
 """
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,6 +21,8 @@ from squnitary.training.batches import Batch
 from squnitary.training.passes import Route
 from squnitary.training.shares import Share
 from squnitary.training.steps import State, Stepper
+
+Programs = tuple[Future[Any], list[Future[Any]], Any]  # forward, backward by stage, and the turn
 
 
 def quickest(stepper: Stepper, model: Any, complete: int, incomplete: int) -> "Solo | Team":
@@ -63,7 +64,7 @@ class Team:
         sweeps = division.top, *division.forests
         self._top, *self._forests = jax.device_put([passes.routes_of(sweep) for sweep in sweeps])
         self._threads = ThreadPoolExecutor(len(self._forests))
-        self._programs = None
+        self._programs: Programs | None = None
 
     def begin(self, model: Model) -> list[Share]:
         return shares.share_out(self._division, self._stepper, model, None)
@@ -88,15 +89,15 @@ class Team:
 
     def _step(self, state: list[Share], x: Array, counted: Array, rate: Array) -> Any:
         self._programs = self._programs or self._compile(state[0], x, counted, rate)
-        (forward, *backwards, turn), (*stages, root) = self._programs, self._division.top.stages
+        (forward, backwards, turn), (*stages, root) = self._programs, self._division.top.stages
 
         def up(share: Share, routes: list[Route]) -> Share:
-            slots = forward(share.slots, share.weights, routes, x)
+            slots = forward.result()(share.slots, share.weights, routes, x)
             return share._replace(slots=jax.block_until_ready(slots))
 
         def down(share: Share, routes: list[Route]) -> Share:
             for stage, backward, route in reversed([*zip(stages, backwards, routes, strict=True)]):
-                found = backward(share.part(stage.fold), route, x, rate, seed)
+                found = backward.result()(share.part(stage.fold), route, x, rate, seed)
                 share = share.with_part(stage.fold, jax.block_until_ready(found))
             return share
 
@@ -108,22 +109,25 @@ class Team:
         state = [first, *(_with_border(share, border) for share in others)]
         return list(self._threads.map(down, state, self._forests)), loss
 
-    def _compile(self, share: Share, x: Array, counted: Array, rate: Array) -> list[Any]:
+    def _compile(self, share: Share, x: Array, counted: Array, rate: Array) -> Programs:
         """Traced in the caller's thread, whose settings, such as 64-bit numbers, others lack."""
         top, stepper, slots = self._division.top, self._stepper, share.slots
         *stages, root = top.stages
         value = slots.values[root.shape.width]
         seed = jax.ShapeDtypeStruct((1, *value.shape[1:]), value.dtype)
 
-        def lowered() -> Iterator[Any]:
-            yield passes.forward.lower(top, slots, share.weights, self._top, x)
-            for stage, route in zip(stages, self._top, strict=True):
-                part = share.part(stage.fold)
-                yield passes.backward.lower(top, stage, stepper, part, route, x, rate, seed)
-            yield passes.turn.lower(top, stepper, share.part(root.fold), x, counted, rate)
-
-        with ThreadPoolExecutor(1) as compiler:  # one program compiles while the next is traced
-            return list(compiler.map(lambda program: program.compile(), lowered()))
+        # One program compiles while the next is traced, and the last while the first ones run.
+        compiler, backwards = ThreadPoolExecutor(1), []
+        forward = compiler.submit(
+            passes.forward.lower(top, slots, share.weights, self._top, x).compile
+        )
+        for stage, route in reversed([*zip(stages, self._top, strict=True)]):
+            part = share.part(stage.fold)
+            lowered = passes.backward.lower(top, stage, stepper, part, route, x, rate, seed)
+            backwards.insert(0, compiler.submit(lowered.compile))
+        compiler.shutdown(wait=False)
+        turn = passes.turn.lower(top, stepper, share.part(root.fold), x, counted, rate)
+        return forward, backwards, turn.compile()
 
 
 def _with_border(share: Share, border: Slots) -> Share:
