@@ -2,6 +2,7 @@
 
 It holds a JSON header and the arrays of the training state: the unprojected weights, the
 optimiser's state and the best model so far, all in the folded layout and without spare matrices.
+The texts that identify a run are part of the format: a later release must write the same ones.
 """
 
 import dataclasses
@@ -16,7 +17,6 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from squnitary import __version__
 from squnitary.files import replacing
 from squnitary.models import Mixture, Model
 from squnitary.training import defaults
@@ -60,7 +60,6 @@ class Checkpoint:
         self._shapes = jax.tree.leaves(jax.eval_shape(_without_keys, shapes))
         layout = _hash([(leaf.shape, str(leaf.dtype)) for leaf in self._shapes])
         self._identity = {
-            "squnitary version": __version__,
             "model": _describe(model),
             **identity,
             "layout of the optimiser's state": layout,
@@ -161,10 +160,9 @@ def _without_keys(tree: Any) -> Any:
 def _describe(model: Model | Mixture) -> str:
     if isinstance(model, Mixture):
         return " + ".join(map(_describe, model.components))
-    circuit = model.circuit
-    bases = {basis: _hash([type(basis), dataclasses.astuple(basis)]) for basis in set(model.bases)}  # type: ignore
-    digest = _hash([circuit.layers, [bases[basis] for basis in model.bases], model.unitary])
-    return f"{circuit} in {np.dtype(model.dtype)} with hash {digest}"
+    bases = {one: _hash([type(one).__name__, dataclasses.astuple(one)]) for one in set(model.bases)}  # type: ignore
+    digest = _hash([model.circuit.layers, [bases[one] for one in model.bases], model.unitary])
+    return f"{model.num_parameters} parameters in {np.dtype(model.dtype)} with hash {digest}"
 
 
 def _glimpse(model: Any) -> list[float]:

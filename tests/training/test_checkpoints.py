@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -5,6 +8,9 @@ import pytest
 
 import squnitary as sq
 from squnitary.training import checkpoints, run
+
+# `interrupt(3)`, which stops within the second epoch. Never rewrite it: all releases resume it.
+KEPT = Path(__file__).with_name("version_1.npz")
 
 
 def assert_same(result, expected):
@@ -24,6 +30,21 @@ def test_a_finished_run_takes_no_more_steps(fit, tmp_path, monkeypatch):
     first = fit(checkpoint=tmp_path / "c.npz")
     monkeypatch.delattr(run.Run, "_dispatch")
     assert_same(fit(checkpoint=tmp_path / "c.npz"), first)
+
+
+def test_a_checkpoint_of_format_1_resumes_where_it_stopped(fit, tmp_path, monkeypatch):
+    expected, steps, dispatch = fit(), [], run.Run._dispatch
+
+    def counting(self, shuffled, taken):
+        steps.extend(taken)
+        dispatch(self, shuffled, taken)
+
+    monkeypatch.setattr(run.Run, "_dispatch", counting)
+    model, history = fit(checkpoint=shutil.copy(KEPT, tmp_path))
+    assert steps == [*range(16, 19), *range(19)]
+    np.testing.assert_allclose(history.validation, expected[1].validation, rtol=1e-4)
+    for weight, other in zip(model.weights, expected[0].weights, strict=True):
+        np.testing.assert_allclose(weight, other, atol=1e-3)
 
 
 def test_an_optimiser_of_the_users_resumes_with_its_random_key(fit, interrupt, tmp_path):
@@ -47,7 +68,7 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(fit, model, rows, tmp
         ({"key": jax.random.key(5)}, "its key"),
         ({"train": rows[1:601]}, "its training data"),
         ({"validation": False}, "its validation data"),
-        ({"model": sq.compile(graph, basis, width=2, key=jax.random.key(0))}, "its model"),
+        ({"model": sq.compile(graph, basis, width=2)}, "its model is 99 parameters .*, not 44 "),
         ({"model": jax.tree.map(np.negative, model)}, "started from other weights"),
     ]:
         with pytest.raises(ValueError, match=f"another run: .*{message}"):
