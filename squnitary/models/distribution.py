@@ -3,6 +3,7 @@
 import abc
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
 from squnitary.models import answers
+from squnitary.models.cores import on_all_cores
 from squnitary.models.request import (
     Request,
     Sets,
@@ -196,11 +198,11 @@ class Distribution(eqx.Module):
                 known = tuple(whole.observed[0].tolist())
             elif _is_complete(whole):
                 known = (True,) * self.num_variables
-        results = []
+        query, results = partial(answers.log_marginal, observed=known, clip=clip), []
         for _, part in self._checked(whole):
             if results:  # let the device catch up, or every chunk would be in memory at once
                 jax.block_until_ready(results[-1])
-            results.append(answers.log_marginal(self, part, known, clip))
+            results.append(on_all_cores(query, self, part))
         return jnp.concatenate(results) if len(results) > 1 else results[0]
 
 

@@ -83,9 +83,13 @@ def chunks(whole: Request) -> Iterator[tuple[int, Request]]:
         yield 0, whole
         return
     for start in range(0, rows, size):
-        with jax.ensure_compile_time_eval():  # a slice stays concrete under someone's trace
-            cut = [a if a is None or len(a) == 1 else a[start : start + size] for a in whole[:4]]
-        yield start, Request(*cut, whole.allowed)  # pyright: ignore[reportCallIssue]
+        yield start, rows_of(whole, start, size)
+
+
+def rows_of(whole: Request, start: int, size: int) -> Request:
+    with jax.ensure_compile_time_eval():  # a slice stays concrete under someone's trace
+        cut = [a if a is None or len(a) == 1 else a[start : start + size] for a in whole[:4]]
+    return Request(*cut, whole.allowed)  # pyright: ignore[reportCallIssue]
 
 
 def validate(circuits: Sequence[Circuit], part: Request, first_row: int = 0) -> None:

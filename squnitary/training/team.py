@@ -1,7 +1,7 @@
 """Training on all cores of a CPU, with a thread for each forest of a divided tree.
 
-XLA spreads only large operations over cores, and a step consists of small ones. Programs that
-different threads start do run side by side.
+A step consists of small operations, so it needs threads for the reason given in `models.cores`.
+Dividing the tree, not the rows, also divides the optimiser's work.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,0 +1,67 @@
+"""A query's rows are divided among threads, whose answers are those of one program."""
+
+import threading
+
+import jax
+import joblib
+import numpy as np
+import oracle
+import pytest
+import zoo
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from squnitary.models import answers, cores
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Three cores that take any work. Lists each program's rows, and if the caller started it."""
+    found, query, caller = [], answers.log_marginal, threading.current_thread()
+
+    def recording(model, part, **options):
+        found.append((len(part.x), threading.current_thread() is caller))
+        return query(model, part, **options)
+
+    monkeypatch.setattr(answers, "log_marginal", recording)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 3)
+    monkeypatch.setattr(cores, "MIN_WORK", 1)
+    return found
+
+
+def some_marginals(model, count):
+    x, expected = zoo.every_marginal(model)
+    order = np.random.default_rng(0).integers(len(x), size=count)
+    return x[order], np.log(expected[order])
+
+
+@zoo.each("tree", "real", "free")
+def test_uneven_runs_of_rows_keep_their_order_masks_and_precision(model, calls):
+    x, expected = some_marginals(model, 200)
+    zoo.assert_close(model, model.log_marginal(np.nan_to_num(x), ~np.isnan(x)), expected)
+    assert calls == [(67, False)] * 3
+
+
+@zoo.each("real")
+def test_bounds_for_each_row_and_for_all_rows_go_with_them(model, calls):
+    upper, joint = np.random.default_rng(0).integers(3, size=(200, 4)), oracle.joint(model)
+    expected = [joint[tuple(slice(top + 1) for top in row)].sum() for row in upper]
+    zoo.assert_close(model, model.log_box(0, upper), np.log(expected))
+    assert len(calls) == 3
+
+
+@zoo.each("real")
+def test_few_traced_or_sharded_rows_are_one_program(model, calls):
+    x, expected = some_marginals(model, 200)
+    rows = NamedSharding(Mesh(jax.devices()[:2], "rows"), PartitionSpec("rows"))
+    assert jax.eval_shape(model.log_marginal, x[:127]).shape == (127,)
+    assert jax.eval_shape(lambda m: m.log_marginal(x), model).shape == (200,)
+    zoo.assert_close(model, model.log_marginal(x[:127]), expected[:127])
+    zoo.assert_close(model, model.log_marginal(jax.device_put(x, rows)), expected)
+    assert calls == [(127, True), (200, True), (127, True), (200, True)]
+
+
+@zoo.each("real")
+def test_the_answer_lies_on_the_callers_default_device(model, calls):
+    with jax.default_device(jax.devices()[1]):
+        found = model.log_marginal(some_marginals(model, 200)[0])
+    assert found.devices() == {jax.devices()[1]} and len(calls) == 3
