@@ -54,10 +54,11 @@ def test_few_traced_or_sharded_rows_are_one_program(model, calls):
     x, expected = some_marginals(model, 200)
     rows = NamedSharding(Mesh(jax.devices()[:2], "rows"), PartitionSpec("rows"))
     assert jax.eval_shape(model.log_marginal, x[:127]).shape == (127,)
+    assert jax.eval_shape(model.log_marginal, x).shape == (200,)
     assert jax.eval_shape(lambda m: m.log_marginal(x), model).shape == (200,)
     zoo.assert_close(model, model.log_marginal(x[:127]), expected[:127])
     zoo.assert_close(model, model.log_marginal(jax.device_put(x, rows)), expected)
-    assert calls == [(127, True), (200, True), (127, True), (200, True)]
+    assert calls == [(127, True), (200, True), (200, True), (127, True), (200, True)]
 
 
 @zoo.each("real")
