@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import squnitary as sq
-from squnitary.lower.folds import fold
+from squnitary._compiler.lower.folds import fold
 from squnitary.training import Batch, Stepper
 from squnitary.training.steps import run_steps
 

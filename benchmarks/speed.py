@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from worker import Job, compare, first_calls
 
 import squnitary as sq
-from squnitary.lower.plans import Machine, lower
+from squnitary._compiler.lower.plans import Machine, lower
 
 STEPS = 4  # per dispatch; `fit` takes up to 16
 SAMPLES, QUIMB_SAMPLES = 10_000, 100  # quimb draws one at a time, so its time is scaled up

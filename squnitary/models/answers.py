@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary.emit.evidence import Evidence
+from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.queries import environments, likelihood, marginal, sampling
+from squnitary._compiler.queries.cross_terms import answerable
+from squnitary._compiler.queries.posterior import Posterior
+from squnitary._compiler.queries.program import log_sum
 from squnitary.models.request import Request, to_evidence
-from squnitary.queries import environments, likelihood, marginal, sampling
-from squnitary.queries.cross_terms import answerable
-from squnitary.queries.posterior import Posterior
-from squnitary.queries.program import log_sum
 
 if TYPE_CHECKING:
     from squnitary.models.distribution import Distribution

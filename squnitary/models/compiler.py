@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.plans import lower
+from squnitary._compiler.queries.program import machine
 from squnitary.bases import Basis, check_orthonormal
 from squnitary.circuit.build import build
 from squnitary.circuit.ir import Circuit
-from squnitary.lower.folds import fold
-from squnitary.lower.plans import lower
 from squnitary.models.model import Model, require_compilable, weight_dtype
 from squnitary.optim.stiefel import orthonormalize
-from squnitary.queries.program import machine
 from squnitary.regions import RegionGraph
 
 MEMORY_LIMIT = 16 * 2**30

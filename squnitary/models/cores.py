@@ -14,8 +14,8 @@ import joblib
 import numpy as np
 from jax import Array
 
+from squnitary._compiler.queries.cross_terms import is_concrete
 from squnitary.models.request import Request, rows_of
-from squnitary.queries.cross_terms import is_concrete
 
 MIN_ROWS = 64  # for a thread: each one reads all the weights
 MIN_WORK = 1 << 25  # rows times parameters for a thread, a few milliseconds

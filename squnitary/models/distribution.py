@@ -13,6 +13,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from squnitary._compiler.queries.cross_terms import is_concrete
+from squnitary._compiler.queries.posterior import Posterior
+from squnitary._compiler.queries.program import Program
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
 from squnitary.models import answers
@@ -28,9 +31,6 @@ from squnitary.models.request import (
     request,
     validate,
 )
-from squnitary.queries.cross_terms import is_concrete
-from squnitary.queries.posterior import Posterior
-from squnitary.queries.program import Program
 
 
 class Distribution(eqx.Module):

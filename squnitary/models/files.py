@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from squnitary._compiler.lower.folds import fold
 from squnitary.bases import Basis
 from squnitary.circuit.ir import Circuit
-from squnitary.lower.folds import fold
 from squnitary.models import Mixture, Model, archive, records
 from squnitary.models.archive import Archive, FileError
 

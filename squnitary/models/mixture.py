@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from squnitary._compiler.queries.program import Program, log_mass
 from squnitary.circuit.ir import Circuit
 from squnitary.models.distribution import Distribution
 from squnitary.models.model import Model, project_all
-from squnitary.queries.program import Program, log_mass
 
 
 class Mixture(Distribution):

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.plans import QUERIES, Plan, Query
+from squnitary._compiler.queries.program import Program, plan
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import require, witnesses
-from squnitary.lower.folds import fold
-from squnitary.lower.plans import QUERIES, Plan, Query
 from squnitary.models import answers
 from squnitary.models.distribution import Distribution
 from squnitary.models.request import mask, rank, request
 from squnitary.optim.stiefel import project
-from squnitary.queries.program import Program, plan
 
 _DTYPES = ("complex64", "complex128", "float32", "float64")
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.queries.cross_terms import answerable, is_concrete, require_answerable
 from squnitary.bases import Continuous, Discrete
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
-from squnitary.emit.evidence import Evidence
-from squnitary.queries.cross_terms import answerable, is_concrete, require_answerable
 
 CHUNK_VALUES = 1 << 22  # a larger concrete batch is checked and sent to the device piece by piece
 

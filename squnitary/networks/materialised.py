@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from squnitary._compiler.lower.folds import fold
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.square import Squared, square
-from squnitary.lower.folds import fold
 from squnitary.models import Model
 
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
+from squnitary._compiler.queries.posterior import Posterior
 from squnitary.models import Mixture, Model
-from squnitary.queries.posterior import Posterior
 from squnitary.tables.evidence import Evidence, blocks
 
 

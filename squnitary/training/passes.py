@@ -14,12 +14,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from squnitary.emit import vectors
-from squnitary.emit.evidence import Evidence
-from squnitary.emit.slots import Slots, after, put, read, take, write
-from squnitary.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
-from squnitary.lower.schedule import Stage, Sweep
-from squnitary.queries.program import log_mass, mass
+from squnitary._compiler.emit import vectors
+from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.emit.slots import Slots, after, put, read, take, write
+from squnitary._compiler.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
+from squnitary._compiler.lower.schedule import Stage, Sweep
+from squnitary._compiler.queries.program import log_mass, mass
 from squnitary.training.shares import Part, rule_of
 from squnitary.training.steps import Stepper, mean_loss
 

@@ -12,8 +12,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from squnitary.emit.slots import Slots, start
-from squnitary.lower.division import Division
+from squnitary._compiler.emit.slots import Slots, start
+from squnitary._compiler.lower.division import Division
 from squnitary.models import Model
 from squnitary.optim.matrixwise import Matrixwise
 from squnitary.training.steps import Stepper, optimizer_at

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from squnitary._compiler.lower.folds import Folded, fold
+from squnitary._compiler.lower.nodes import ONE, InputShape, SumShape
 from squnitary.bases import Basis, Continuous
-from squnitary.lower.folds import Folded, fold
-from squnitary.lower.nodes import ONE, InputShape, SumShape
 from squnitary.models import Mixture, Model
 from squnitary.optim.stiefel import orthonormalize
 from squnitary.training.marginals import clusters, smooth_functions

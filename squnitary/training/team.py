@@ -12,9 +12,9 @@ import joblib
 import numpy as np
 from jax import Array
 
-from squnitary.emit.slots import Slots
-from squnitary.lower.division import Division, divide
-from squnitary.lower.folds import fold
+from squnitary._compiler.emit.slots import Slots
+from squnitary._compiler.lower.division import Division, divide
+from squnitary._compiler.lower.folds import fold
 from squnitary.models import Model
 from squnitary.training import passes, shares
 from squnitary.training.batches import Batch

@@ -8,7 +8,7 @@ import oracle
 import pytest
 
 import squnitary as sq
-from squnitary.lower import division
+from squnitary._compiler.lower import division
 from squnitary.training import Batch, Stepper
 from squnitary.training.team import Solo, Team, quickest
 

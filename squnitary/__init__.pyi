@@ -1,0 +1,30 @@
+from . import bases as bases
+from . import circuit as circuit
+from . import draw as draw
+from . import experiments as experiments
+from . import networks as networks
+from . import optim as optim
+from . import regions as regions
+from . import tables as tables
+from . import training as training
+from . import units as units
+from .bases import Categorical as Categorical
+from .bases import Cosine as Cosine
+from .bases import Fourier as Fourier
+from .bases import Hermite as Hermite
+from .bases import Legendre as Legendre
+from .circuit import check as check
+from .models import Mixture as Mixture
+from .models import Model as Model
+from .models import compile as compile
+from .models.files import load as load
+from .models.files import save as save
+from .networks import canonicalize as canonicalize
+from .networks import compress as compress
+from .networks import grow as grow
+from .optim import landing as landing
+from .optim import landing_pc as landing_pc
+from .training import fit as fit
+from .training import initialize as initialize
+
+__version__: str
