@@ -13,8 +13,11 @@ def register(subparsers: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from squnitary import experiments
     from squnitary.tables import commands
 
+    # Turning the cache on imports JAX, which `fit` puts off until its table has been read.
+    arguments.prepare_jax = experiments.use_compilation_cache
     commands.run(arguments.table_command, arguments)
 
 

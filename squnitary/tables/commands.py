@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from squnitary import experiments, tables
+from squnitary import tables
 from squnitary.files import replacing
-from squnitary.tables.columns import Numbers
-from squnitary.tables.evidence import MAX_CELLS, modelled
+from squnitary.tables.columns.kinds import Numbers
+from squnitary.tables.files.reading import Options, Sheet, read_sheet
+from squnitary.tables.files.writing import as_text, is_parquet, typed, write_table, write_text
+from squnitary.tables.model.evidence import MAX_CELLS, modelled
 from squnitary.tables.notes import TableWarning, note
-from squnitary.tables.reading import Options, Sheet, read_sheet
-from squnitary.tables.writing import as_text, is_parquet, typed, write_table, write_text
 
 if TYPE_CHECKING:
-    from squnitary.tables.model import TableModel
+    from squnitary.tables.model.table import TableModel
 
 MAX_DRAWS = 1000
 
@@ -38,9 +38,9 @@ def fit(arguments: Namespace) -> None:
     options = _options(arguments, None)
     sheet = read_sheet(arguments.table, options, literal=literal)
     with replacing(arguments.output) as temporary:  # a bad path is reported before the work
-        from squnitary.tables.learning import fit_table
+        from squnitary.tables.fitting.learning import fit_table
 
-        experiments.use_compilation_cache()
+        arguments.prepare_jax()
         model = fit_table(
             sheet.values,
             types=types,
@@ -93,13 +93,13 @@ def query(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    from squnitary.tables.summary import describe_model
+    from squnitary.tables.model.summary import describe_model
 
     write_text(describe_model(_load(arguments)) + "\n", None)
 
 
 def _load(arguments: Namespace) -> "TableModel":
-    experiments.use_compilation_cache()
+    arguments.prepare_jax()
     return tables.load(arguments.model)
 
 

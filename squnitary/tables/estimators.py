@@ -9,9 +9,9 @@ from sklearn.base import BaseEstimator, DensityMixin, OneToOneFeatureMixin, Tran
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from squnitary.tables.learning import fit_table
-from squnitary.tables.model import TableModel
-from squnitary.tables.reading import with_text_names
+from squnitary.tables.files.reading import with_text_names
+from squnitary.tables.fitting.learning import fit_table
+from squnitary.tables.model.table import TableModel
 
 
 class _TableEstimator(BaseEstimator):

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import squnitary as sq
-from squnitary.tables.calibration import calibrate, model_level
-from squnitary.tables.inference import infer_columns
+from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.model.calibration import calibrate, model_level
 
 
 def test_a_model_twice_too_wide_takes_half_the_level():

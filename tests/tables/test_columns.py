@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from squnitary.tables.cells import filled
-from squnitary.tables.inference import infer_columns
+from squnitary.tables.columns.cells import filled
+from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.notes import TableWarning
 
 N = 60

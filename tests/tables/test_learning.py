@@ -5,11 +5,12 @@ import pytest
 from scipy import stats
 
 import squnitary as sq
-from squnitary.tables import TableWarning, padding
-from squnitary.tables.inference import infer_columns
-from squnitary.tables.kernels import Kernels
-from squnitary.tables.learning import fit_table
-from squnitary.tables.rows import Rows
+from squnitary.tables import TableWarning
+from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.fitting import padding
+from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.learning import fit_table
+from squnitary.tables.fitting.rows import Rows
 
 TOWNS = np.array(["Oslo", "Rome", "=Bern"])
 

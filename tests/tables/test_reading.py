@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squnitary.tables.inference import infer_columns
+from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.files.reading import Options, read_sheet
+from squnitary.tables.files.writing import write_table
 from squnitary.tables.notes import TableWarning
-from squnitary.tables.reading import Options, read_sheet
-from squnitary.tables.writing import write_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWarning")
 

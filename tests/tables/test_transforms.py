@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from squnitary.tables.transforms import fit_transform
+from squnitary.tables.columns.transforms import fit_transform
 
 SHAPES = {
     "skewed": lambda rng, n: rng.lognormal(3, 2, n),

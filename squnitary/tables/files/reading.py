@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from squnitary.tables import notation
-from squnitary.tables.cells import as_numbers, as_seconds, as_truths
-from squnitary.tables.layout import read_cells
+from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths
+from squnitary.tables.files import notation
+from squnitary.tables.files.layout import read_cells
 
 MAX_BYTES = 1 << 30
 PARQUET_SUFFIXES = (".parquet", ".pq")

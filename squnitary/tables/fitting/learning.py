@@ -9,19 +9,19 @@ import pandas as pd
 
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
-from squnitary.tables import padding
-from squnitary.tables.calibration import calibrate
-from squnitary.tables.columns import Categories, Column, Ignored
-from squnitary.tables.evidence import Evidence, variables
-from squnitary.tables.inference import infer_columns
-from squnitary.tables.kernels import Kernels
-from squnitary.tables.mixtures import Candidate, Setting, Trainer
-from squnitary.tables.model import TableModel
+from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.columns.kinds import Categories, Column, Ignored
+from squnitary.tables.files.reading import with_text_names
+from squnitary.tables.fitting import padding
+from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.mixtures import Candidate, Setting, Trainer
+from squnitary.tables.fitting.rows import Rows
+from squnitary.tables.fitting.search import WIDTHS, WORK, Search, row_work
+from squnitary.tables.model.calibration import calibrate
+from squnitary.tables.model.evidence import Evidence, variables
+from squnitary.tables.model.summary import describe_columns
+from squnitary.tables.model.table import TableModel
 from squnitary.tables.notes import note
-from squnitary.tables.reading import with_text_names
-from squnitary.tables.rows import Rows
-from squnitary.tables.search import WIDTHS, WORK, Search, row_work
-from squnitary.tables.summary import describe_columns
 
 MAX_WIDTH, MAX_COMPONENTS = 16, 256
 _LEAST_ROWS = 10  # with fewer, the columns are taken to be independent

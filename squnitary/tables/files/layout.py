@@ -8,7 +8,7 @@ from collections import Counter
 
 import pandas as pd
 
-from squnitary.tables.notation import NUMBER
+from squnitary.tables.files.notation import NUMBER
 from squnitary.tables.notes import note
 
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier one, since commas turn up inside cells

@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 
 from squnitary.files import replacing
-from squnitary.tables.cells import SECONDS, as_numbers
-from squnitary.tables.columns import Column, Numbers
-from squnitary.tables.notation import NUMBER
-from squnitary.tables.reading import PARQUET_SUFFIXES, Sheet
+from squnitary.tables.columns.cells import SECONDS, as_numbers
+from squnitary.tables.columns.kinds import Column, Numbers
+from squnitary.tables.files.notation import NUMBER
+from squnitary.tables.files.reading import PARQUET_SUFFIXES, Sheet
 
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _HARMLESS = re.compile(rf"\s*(?:-+|[+-][$€£¥]?(?:{NUMBER})\s?[%$€£¥]?)\s*")

@@ -6,9 +6,16 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.cells import SECONDS, as_numbers, as_seconds, as_truths, convert, label
+from squnitary.tables.columns.cells import (
+    SECONDS,
+    as_numbers,
+    as_seconds,
+    as_truths,
+    convert,
+    label,
+)
+from squnitary.tables.columns.transforms import Transform
 from squnitary.tables.notes import first_cell, note
-from squnitary.tables.transforms import Transform
 
 MAX_STATES = 64  # the rarest categories share the last state
 _NOT_BOOLEAN = 1e-6  # the probability of a third value in a boolean column

@@ -13,11 +13,13 @@ from scipy.special import softmax
 
 from squnitary.bases import Categorical
 from squnitary.models import Mixture, files
-from squnitary.tables import inquiry, marginals, padding
-from squnitary.tables.calibration import model_level
-from squnitary.tables.cells import filled
-from squnitary.tables.columns import Categories, Column, Numbers
-from squnitary.tables.evidence import (
+from squnitary.tables.columns.cells import filled
+from squnitary.tables.columns.kinds import Categories, Column, Numbers
+from squnitary.tables.files.reading import with_text_names
+from squnitary.tables.fitting import padding
+from squnitary.tables.model import inquiry, marginals
+from squnitary.tables.model.calibration import model_level
+from squnitary.tables.model.evidence import (
     MAX_CELLS,
     Evidence,
     blocks,
@@ -27,7 +29,6 @@ from squnitary.tables.evidence import (
     range_levels,
     variables,
 )
-from squnitary.tables.reading import with_text_names
 
 _VERSION = 1
 

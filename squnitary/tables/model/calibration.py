@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from squnitary.models import Mixture
-from squnitary.tables import inquiry
-from squnitary.tables.columns import Categories, Numbers
-from squnitary.tables.evidence import blocks
+from squnitary.tables.columns.kinds import Categories, Numbers
+from squnitary.tables.model import inquiry
+from squnitary.tables.model.evidence import blocks
 
 LEAST_ROWS, MOST_ROWS = 500, 1024  # fewer would add more noise than they remove
 _KNOTS = np.linspace(0, 1, 21)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from squnitary.tables.columns import Categories, Numbers
+from squnitary.tables.columns.kinds import Categories, Numbers
 
 _CLUSTER_ROUNDS = 10
 _CLUSTER_LABELS = 8  # the commonest labels of a column place a row; the others count as one

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from squnitary.circuit import Circuit, Input, Sum, check
-from squnitary.tables.columns import Column
+from squnitary.tables.columns.kinds import Column
 
 if TYPE_CHECKING:
-    from squnitary.tables.model import TableModel
+    from squnitary.tables.model.table import TableModel
 
 
 def describe_columns(columns: Sequence[Column]) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from squnitary.tables import cells as read
-from squnitary.tables.columns import Categories, Column, Ignored, Numbers, parse_ordered
+from squnitary.tables.columns import cells as read
+from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers, parse_ordered
+from squnitary.tables.columns.transforms import fit_transform
 from squnitary.tables.notes import first_cell, note
-from squnitary.tables.transforms import fit_transform
 
 TYPES = ("categorical", "boolean", "integer", "continuous", "date")
 MAX_COLUMNS = 1_000

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.columns import Categories, Column, Ignored, Numbers
-from squnitary.tables.inference import require_column
+from squnitary.tables.columns.inference import require_column
+from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
 
 MAX_CELLS = 100_000_000  # drawn at once
 MAX_RANGES = 6  # each may triple the number of boxes

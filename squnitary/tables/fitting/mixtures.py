@@ -16,9 +16,9 @@ from squnitary.bases import Categorical
 from squnitary.circuit import Circuit, Input, build
 from squnitary.models import Model, compile
 from squnitary.regions import RegionGraph
-from squnitary.tables import padding
-from squnitary.tables.kernels import Kernels
-from squnitary.tables.rows import Rows
+from squnitary.tables.fitting import padding
+from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.rows import Rows
 from squnitary.training import initialize
 
 ROUNDS = 4

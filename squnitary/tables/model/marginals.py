@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.columns import Categories, Numbers
+from squnitary.tables.columns.kinds import Categories, Numbers
 
 _QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _NODES = (np.arange(256) + 0.5) / 256  # within a bin

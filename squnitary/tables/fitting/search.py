@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import softmax
 
-from squnitary.tables.mixtures import ROUNDS, SMOOTHING, Candidate, Setting, Trainer
-from squnitary.tables.rows import Rows
+from squnitary.tables.fitting.mixtures import ROUNDS, SMOOTHING, Candidate, Setting, Trainer
+from squnitary.tables.fitting.rows import Rows
 
 WIDTHS = (4, 2)
 # Work is counted in complete cells that a circuit evaluates, so a seed fixes the result.

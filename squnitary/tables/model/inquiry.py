@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from squnitary._compiler.queries.posterior import Posterior
 from squnitary.models import Mixture, Model
-from squnitary.tables.evidence import Evidence, blocks
+from squnitary.tables.model.evidence import Evidence, blocks
 
 
 def log_probabilities(model: Model | Mixture, boxes: Evidence) -> np.ndarray:

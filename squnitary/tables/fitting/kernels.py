@@ -12,7 +12,7 @@ from jax import Array
 from squnitary import optim
 from squnitary.models import Model
 from squnitary.optim.stiefel import excess, times
-from squnitary.tables.evidence import blocks
+from squnitary.tables.model.evidence import blocks
 from squnitary.training.defaults import CLIP
 
 

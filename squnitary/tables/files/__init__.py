@@ -1,0 +1,1 @@
+"""Reading and writing CSV and Parquet files. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""Fitting a mixture of circuits to the rows of a table."""

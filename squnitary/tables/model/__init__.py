@@ -1,0 +1,1 @@
+"""A fitted table, and its queries in the terms of its own columns."""
