@@ -9,6 +9,7 @@ run can be stopped and resumed.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -59,10 +60,12 @@ CONTINUOUS = {
     "fair": {},
 }
 MOST_ROWS = 10_000  # KNNImputer's time grows with the square of the rows
-HOLES, LEVEL = 0.2, 0.9
+HOLES = 0.2  # the fraction of the cells that is removed
+LEVEL = 0.9  # of the intervals
 
 
 def read_binary(folder: Path, name: str) -> list[np.ndarray]:
+    """The training, validation and test rows of a binary set."""
     splits = ("train", "valid", "test")
     if (folder / f"{name}.npz").exists():
         with np.load(folder / f"{name}.npz") as archive:
@@ -88,10 +91,12 @@ def read_mixed(name: str, rows: int = MOST_ROWS) -> pd.DataFrame:
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     """The result and the CPU seconds of all threads, compilation included."""
     start = time.process_time()
-    return function(), round(time.process_time() - start, 1)
+    result = function()
+    return result, round(time.process_time() - start, 1)
 
 
 def binary(name: str, folder: Path) -> Iterator[Result]:
+    """The likelihood of a binary set, beside LearnSPN's published one."""
     train, valid, test = read_binary(folder, name)
     model, seconds = timed(lambda: sq.tables.DensityEstimator().fit(train, validation=valid))
     yield {
@@ -110,8 +115,10 @@ def with_holes(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def imputation(name: str, folder: Path) -> Iterator[Result]:
+    """Our errors and intervals on the removed cells."""
     truth, removed = with_holes(name)
-    holes, imputer = truth.mask(removed), sq.tables.Imputer()
+    holes = truth.mask(removed)
+    imputer = sq.tables.Imputer()
     guess, seconds = timed(lambda: imputer.fit_transform(holes))
     intervals = imputer.intervals(holes, LEVEL)
     bounds = {
@@ -124,11 +131,12 @@ def imputation(name: str, folder: Path) -> Iterator[Result]:
 
 
 def peers(name: str, folder: Path) -> Iterator[Result]:
+    """The same for scikit-learn's imputers."""
     truth, removed = with_holes(name)
     for peer in (SimpleImputer(), KNNImputer(), IterativeImputer(random_state=0)):
         regresses = isinstance(peer, IterativeImputer)
         design = Design(truth.mask(removed), reference=regresses)
-        filled, seconds = timed(lambda peer=peer, design=design: peer.fit_transform(design.matrix))
+        filled, seconds = timed(functools.partial(peer.fit_transform, design.matrix))
         figures = errors(truth, design.table(filled), removed)
         if regresses:
             bounds = design.bounds(peer, filled)
@@ -146,24 +154,24 @@ class Design:
 
     def __init__(self, table: pd.DataFrame, reference: bool) -> None:
         numbers = table.select_dtypes("number")
-        self.mean, self.sd = numbers.mean(), numbers.std()
-        self.hot = {
-            name: pd.get_dummies(cells, dtype=float)[cells.value_counts().index].mask(
-                cells.isna(), axis=0
-            )
-            for name, cells in table.select_dtypes(exclude="number").items()
-        }
-        self.skip = int(reference)
-        labels = (hot.iloc[:, self.skip :] for hot in self.hot.values())
+        self.mean = numbers.mean()
+        self.sd = numbers.std()
+        self.one_hot = {}
+        for name, cells in table.select_dtypes(exclude="number").items():
+            commonest_first = pd.get_dummies(cells, dtype=float)[cells.value_counts().index]
+            self.one_hot[name] = commonest_first.mask(cells.isna(), axis=0)
+        self.skipped = int(reference)
+        labels = (hot.iloc[:, self.skipped :] for hot in self.one_hot.values())
         self.matrix = np.hstack([(numbers - self.mean) / self.sd, *labels])
 
     def table(self, matrix: np.ndarray) -> pd.DataFrame:
+        """A filled matrix as a table, with the label that scores highest in each cell."""
         start = len(self.mean)
         table = pd.DataFrame(matrix[:, :start], columns=self.mean.index) * self.sd + self.mean
-        for name, hot in self.hot.items():
-            scores = matrix[:, start : start + hot.shape[1] - self.skip]
+        for name, hot in self.one_hot.items():
+            scores = matrix[:, start : start + hot.shape[1] - self.skipped]
             start += scores.shape[1]
-            if self.skip:
+            if self.skipped:
                 scores = np.c_[1 - scores.sum(axis=1), scores]
             table[name] = hot.columns[scores.argmax(axis=1)]
         return table
@@ -171,18 +179,19 @@ class Design:
     def bounds(self, imputer: IterativeImputer, filled: np.ndarray) -> dict[str, tuple[Any, Any]]:
         """Normal intervals from the last Bayesian ridge regression of each column."""
         last = {step.feat_idx: step for step in imputer.imputation_sequence_}
-        found = {}
+        bounds = {}
         for index, name in enumerate(self.mean.index):
             step = last[index]
             centre, sd = step.estimator.predict(filled[:, step.neighbor_feat_idx], return_std=True)
             ends = norm.interval(LEVEL, centre, sd)
-            found[name] = tuple(pd.Series(end * self.sd[name] + self.mean[name]) for end in ends)
-        return found
+            bounds[name] = tuple(pd.Series(end * self.sd[name] + self.mean[name]) for end in ends)
+        return bounds
 
 
 def errors(truth: pd.DataFrame, guess: pd.DataFrame, removed: pd.DataFrame) -> Result:
     """Averages over columns: the RMSE in standard deviations, and the share of wrong labels."""
-    numbers, labels = truth.select_dtypes("number"), truth.select_dtypes(exclude="number")
+    numbers = truth.select_dtypes("number")
+    labels = truth.select_dtypes(exclude="number")
     squared = (guess[numbers.columns].astype(float) - numbers).where(removed) ** 2
     wrong = [(guess[name] != labels[name])[removed[name]].mean() for name in labels]
     return {
@@ -193,7 +202,8 @@ def errors(truth: pd.DataFrame, guess: pd.DataFrame, removed: pd.DataFrame) -> R
 
 def coverage(truth: pd.DataFrame, removed: pd.DataFrame, bounds: dict[str, Any]) -> Result:
     """The share of removed numbers inside their interval, and its median length in sd."""
-    inside, lengths = [], []
+    inside = []
+    lengths = []
     for name, ends in bounds.items():
         low, high = (end[removed[name]].astype(float) for end in ends)
         inside.append(truth.loc[removed[name], name].between(low, high))
@@ -213,8 +223,10 @@ def likelihood(name: str, folder: Path) -> Iterator[Result]:
 
 def gaussian_mixture(train: np.ndarray, test: np.ndarray) -> Result:
     """Size and ridge are chosen on a fifth of the training rows, and then all of them are used."""
-    mean, sd = train.mean(axis=0), train.std(axis=0)
-    train, test = (train - mean) / sd, (test - mean) / sd
+    mean = train.mean(axis=0)
+    sd = train.std(axis=0)
+    train = (train - mean) / sd
+    test = (test - mean) / sd
     inner, valid = np.split(train, [int(0.8 * len(train))])
     sizes = [size for size in (1, 2, 3, 4, 6, 8, 16, 32, 64) if 20 * size <= len(inner)]
     grid = itertools.product(sizes, (1e-6, 1e-4, 1e-2))
@@ -247,11 +259,13 @@ PARTS = {
 
 
 def as_line(result: Result) -> str:
+    """A result as a line of JSON, with three decimals."""
     rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in result.items()}
     return json.dumps(rounded) + "\n"
 
 
 def main() -> None:
+    """Run the parts and sets that the command line names, and that are not yet done."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -265,13 +279,14 @@ def main() -> None:
     done = {(result["part"], result["set"]) for result in map(json.loads, lines)}
     for part in arguments.parts:
         run, names = PARTS[part]
-        for name in (name for name in names if name in arguments.only):
-            if (part, name) not in done:
-                results = run(name, arguments.folder)
-                text = "".join(as_line({"part": part, "set": name} | found) for found in results)
-                print(text, end="", flush=True)
-                with arguments.output.open("a") as output:
-                    output.write(text)
+        for name in names:
+            if name not in arguments.only or (part, name) in done:
+                continue
+            results = run(name, arguments.folder)
+            text = "".join(as_line({"part": part, "set": name} | result) for result in results)
+            print(text, end="", flush=True)
+            with arguments.output.open("a") as output:
+                output.write(text)
 
 
 if __name__ == "__main__":

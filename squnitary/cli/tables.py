@@ -8,7 +8,8 @@ TYPES = "categorical, boolean, integer, continuous or date"
 
 
 def register(subparsers: Any) -> None:
-    for add in (_fit, _score, _impute, _sample, _query, _inspect):
+    """Add the table commands to what `ArgumentParser.add_subparsers` returned."""
+    for add in (_add_fit, _add_score, _add_impute, _add_sample, _add_query, _add_inspect):
         add(subparsers)
 
 
@@ -21,7 +22,7 @@ def _run(arguments: argparse.Namespace) -> None:
     commands.run(arguments.table_command, arguments)
 
 
-def _command(subparsers: Any, name: str, summary: str) -> argparse.ArgumentParser:
+def _add_command(subparsers: Any, name: str, summary: str) -> argparse.ArgumentParser:
     parser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
     parser.set_defaults(run=_run, table_command=name)
     if name != "fit":
@@ -29,36 +30,40 @@ def _command(subparsers: Any, name: str, summary: str) -> argparse.ArgumentParse
     return parser
 
 
-def _fit(subparsers: Any) -> None:
-    parser = _command(subparsers, "fit", "learn a model of a table")
-    _table(parser)
+def _add_fit(subparsers: Any) -> None:
+    parser = _add_command(subparsers, "fit", "learn a model of a table")
+    _add_table(parser)
     parser.add_argument("-o", "--output", required=True, help="the model file to write (.npz)")
-    _repeated(parser, "--type", "COLUMN=TYPE", f"override an inferred type with {TYPES}")
-    _repeated(parser, "--drop", "COLUMN", "leave a column out of the model")
+    _add_repeated(parser, "--type", "COLUMN=TYPE", f"override an inferred type with {TYPES}")
+    _add_repeated(parser, "--drop", "COLUMN", "leave a column out of the model")
     for name, least, meaning in [
         ("--width", 1, "the width of each circuit"),
         ("--components", 1, "the number of circuits in the mixture"),
         ("--epochs", 0, "the most passes over the rows"),
     ]:
-        parser.add_argument(name, type=_count(least), help=f"{meaning} (default: chosen for you)")
+        description = f"{meaning} (default: chosen for you)"
+        parser.add_argument(name, type=_integer_from(least), help=description)
     parser.add_argument("-q", "--quiet", action="store_true", help="print only notes and errors")
-    _seed(parser)
+    _add_seed(parser)
 
 
-def _score(subparsers: Any) -> None:
-    parser = _command(subparsers, "score", "add a log_prob column to a table")
-    _table(parser)
-    _output(parser)
+def _add_score(subparsers: Any) -> None:
+    parser = _add_command(subparsers, "score", "add a log_prob column to a table")
+    _add_table(parser)
+    _add_output(parser)
 
 
-def _impute(subparsers: Any) -> None:
-    parser = _command(subparsers, "impute", "fill the holes of a table")
-    _table(parser)
-    _output(parser)
+def _add_impute(subparsers: Any) -> None:
+    parser = _add_command(subparsers, "impute", "fill the holes of a table")
+    _add_table(parser)
+    _add_output(parser)
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--median", action="store_true", help="guess the median, not the mean")
     how.add_argument(
-        "--draws", type=_count(1), metavar="N", help="write N random completions of the table"
+        "--draws",
+        type=_integer_from(1),
+        metavar="N",
+        help="write N random completions of the table",
     )
     parser.add_argument(
         "--intervals",
@@ -66,59 +71,72 @@ def _impute(subparsers: Any) -> None:
         metavar="LEVEL",
         help="add columns with a central interval for each hole, for example 0.9",
     )
-    _seed(parser)
+    _add_seed(parser)
 
 
-def _sample(subparsers: Any) -> None:
-    parser = _command(subparsers, "sample", "draw new rows")
-    parser.add_argument("-n", "--rows", type=_count(1), default=10, help="how many (default: 10)")
-    _given(parser)
-    _output(parser)
-    _seed(parser)
+def _add_sample(subparsers: Any) -> None:
+    parser = _add_command(subparsers, "sample", "draw new rows")
+    parser.add_argument(
+        "-n", "--rows", type=_integer_from(1), default=10, help="how many (default: 10)"
+    )
+    _add_given(parser)
+    _add_output(parser)
+    _add_seed(parser)
 
 
-def _query(subparsers: Any) -> None:
-    parser = _command(subparsers, "query", "show the distribution of one column")
+def _add_query(subparsers: Any) -> None:
+    parser = _add_command(subparsers, "query", "show the distribution of one column")
     parser.add_argument("column")
-    _given(parser)
-    _output(parser)
+    _add_given(parser)
+    _add_output(parser)
 
 
-def _inspect(subparsers: Any) -> None:
-    _command(subparsers, "inspect", "show a model's columns, tree, checks, plan and size")
+def _add_inspect(subparsers: Any) -> None:
+    _add_command(subparsers, "inspect", "show a model's columns, tree, checks, plan and size")
 
 
-def _table(parser: argparse.ArgumentParser) -> None:
+def _add_table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", help="a CSV or Parquet file")
     group = parser.add_argument_group("reading CSV")
     group.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
     group.add_argument(
-        "--header-row", type=_count(0), metavar="N", help="the row of column names; 0 for none"
+        "--header-row",
+        type=_integer_from(0),
+        metavar="N",
+        help="the row of column names; 0 for none",
     )
     group.add_argument("--decimal", choices=".,", metavar="MARK", help="the decimal mark: . or ,")
     group.add_argument("--date-format", metavar="FORMAT", help="for example %%d/%%m/%%Y")
-    _repeated(group, "--missing", "TEXT", "how a hole is spelled, in place of NA, null and so on")
+    _add_repeated(
+        group, "--missing", "TEXT", "how a hole is spelled, in place of NA, null and so on"
+    )
 
 
-def _given(parser: argparse.ArgumentParser) -> None:
-    _repeated(parser, "--given", "COLUMN=VALUE", "a condition: sex=female, age=30..40 or age=65..")
+def _add_given(parser: argparse.ArgumentParser) -> None:
+    _add_repeated(
+        parser, "--given", "COLUMN=VALUE", "a condition: sex=female, age=30..40 or age=65.."
+    )
 
 
-def _output(parser: argparse.ArgumentParser) -> None:
+def _add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", help="a CSV or Parquet file (default: standard output)")
 
 
-def _seed(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=_count(0), default=0, help="of random choices (default: 0)")
+def _add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seed", type=_integer_from(0), default=0, help="of random choices (default: 0)"
+    )
 
 
-def _repeated(parser: Any, name: str, metavar: str, meaning: str) -> None:
+def _add_repeated(parser: Any, name: str, metavar: str, meaning: str) -> None:
     parser.add_argument(
         name, action="append", default=[], metavar=metavar, help=f"{meaning}; may be repeated"
     )
 
 
-def _count(least: int) -> Callable[[str], int]:
+def _integer_from(least: int) -> Callable[[str], int]:
+    """An argument type for integers of at least `least`."""
+
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least {least}")

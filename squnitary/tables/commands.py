@@ -1,4 +1,8 @@
-"""What the table commands do: files in, a `TableModel` in the middle, files out."""
+"""What the table commands do: files in, a `TableModel` in the middle, files out.
+
+Each command takes the arguments that squnitary/cli/tables.py declares, and `prepare_jax`, a
+function to call before anything is compiled. JAX is imported late, so a bad file is reported soon.
+"""
 
 import dataclasses
 import sys
@@ -12,8 +16,9 @@ import pandas as pd
 from squnitary import tables
 from squnitary.files import replacing
 from squnitary.tables.columns.kinds import Numbers
+from squnitary.tables.files.parquet import is_parquet
 from squnitary.tables.files.reading import Options, Sheet, read_sheet
-from squnitary.tables.files.writing import as_text, is_parquet, typed, write_table, write_text
+from squnitary.tables.files.writing import completed, write_table, write_text
 from squnitary.tables.model.evidence import MAX_CELLS, modelled
 from squnitary.tables.notes import TableWarning, note
 
@@ -24,19 +29,21 @@ MAX_DRAWS = 1000
 
 
 def run(name: str, arguments: Namespace) -> None:
+    """Run the command of this name, and print its notes to standard error."""
     commands = {f.__name__: f for f in (fit, score, impute, sample, query, inspect)}
     with warnings.catch_warnings():
         warnings.simplefilter("default", TableWarning)
         warnings.showwarning = lambda message, *_: print(f"Note: {message}", file=sys.stderr)
-        _check_output(arguments)
+        _require_separate_output(arguments)
         commands[name](arguments)
 
 
 def fit(arguments: Namespace) -> None:
-    types = dict(_assignment(text, "--type", []) for text in arguments.type)
-    literal = [*arguments.drop, *(name for name in types if types[name] == "categorical")]
-    options = _options(arguments, None)
-    sheet = read_sheet(arguments.table, options, literal=literal)
+    """Learn a table, and write its model."""
+    types = dict(_split_assignment(text, "--type", []) for text in arguments.type)
+    categorical = [name for name, kind in types.items() if kind == "categorical"]
+    options = _reading_options(arguments, None)
+    sheet = read_sheet(arguments.table, options, literal=[*arguments.drop, *categorical])
     with replacing(arguments.output) as temporary:  # a bad path is reported before the work
         from squnitary.tables.fitting.learning import fit_table
 
@@ -55,63 +62,76 @@ def fit(arguments: Namespace) -> None:
 
 
 def score(arguments: Namespace) -> None:
-    model, sheet = _open(arguments)
-    added = pd.DataFrame({"log_prob": model.log_prob(sheet.values).round(5)}, sheet.cells.index)
-    table = _for_output(model, sheet, sheet.values, arguments.output)
-    write_table(_beside(table, added), arguments.output, sheet)
+    """Write the table with a column of log probabilities."""
+    model = _load_model(arguments)
+    sheet = _read_table(arguments, model)
+    scores = pd.DataFrame({"log_prob": model.log_prob(sheet.values).round(5)}, sheet.cells.index)
+    table = completed(sheet, sheet.values, model.columns, is_parquet(arguments.output))
+    write_table(_side_by_side(table, scores), arguments.output, sheet)
 
 
 def impute(arguments: Namespace) -> None:
-    model, sheet = _open(arguments)
-    level, draws = arguments.intervals, arguments.draws
-    if draws and draws > (most := max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))):
+    """Write the table with its holes filled: once, or once for each draw."""
+    model = _load_model(arguments)
+    sheet = _read_table(arguments, model)
+    count = arguments.draws or 1
+    most = max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))
+    if count > most:
         raise ValueError(f"--draws can be at most {most:,} for a table of this size.")
-    extra = sheet.cells.iloc[:, :0] if level is None else model.intervals(sheet.values, level)
-    method = "draw" if draws else "median" if arguments.median else "mean"
-    seeds = [arguments.seed << 32 | draw for draw in range(draws or 1)]
+    added = pd.DataFrame(index=sheet.cells.index)
+    if arguments.intervals is not None:
+        added = model.intervals(sheet.values, arguments.intervals)
+    method = "median" if arguments.median else "mean"
+    if arguments.draws:
+        method = "draw"
+    # The draw's number goes in the low bits, so that no two --seed values share a draw.
+    seeds = [arguments.seed << 32 | draw for draw in range(count)]
     completions = [model.impute(sheet.values, method, seed) for seed in seeds]
     for name in sheet.values.columns[completions[0].isna().any()]:
         note(f"Column {name!r} is not modelled, so its holes are left as they are.")
     copies = []
-    for number, filled in enumerate(completions, 1):
-        added = extra.assign(draw=number) if len(seeds) > 1 else extra
-        copies.append(_beside(_for_output(model, sheet, filled, arguments.output), added))
+    for number, values in enumerate(completions, 1):
+        table = completed(sheet, values, model.columns, is_parquet(arguments.output))
+        copies.append(_side_by_side(table, added.assign(draw=number) if count > 1 else added))
     write_table(pd.concat(copies), arguments.output, sheet)
 
 
 def sample(arguments: Namespace) -> None:
-    model = _load(arguments)
+    """Write new rows."""
+    model = _load_model(arguments)
     drawn = model.sample(arguments.rows, _conditions(model, arguments.given), arguments.seed)
     write_table(drawn, arguments.output)
 
 
 def query(arguments: Namespace) -> None:
-    model = _load(arguments)
+    """Write the distribution of one column."""
+    model = _load_model(arguments)
     answer = model.query(arguments.column, _conditions(model, arguments.given))
+    # The circuits compute in single precision, which has seven digits.
     shown = answer.map(lambda value: float(f"{value:.7g}") if isinstance(value, float) else value)
     write_table(shown.reset_index(allow_duplicates=True), arguments.output)
 
 
 def inspect(arguments: Namespace) -> None:
+    """Print a description of the model."""
     from squnitary.tables.model.summary import describe_model
 
-    write_text(describe_model(_load(arguments)) + "\n", None)
+    write_text(describe_model(_load_model(arguments)) + "\n", None)
 
 
-def _load(arguments: Namespace) -> "TableModel":
+def _load_model(arguments: Namespace) -> "TableModel":
     arguments.prepare_jax()
     return tables.load(arguments.model)
 
 
-def _check_output(arguments: Namespace) -> None:
-    """A model must not replace its table, nor a table its model."""
-    output = getattr(arguments, "output", None)
-    source = getattr(arguments, "model", None) or arguments.table
-    if output and Path(output).resolve() == Path(source).resolve():
-        raise ValueError(f"The output would overwrite {source}. Choose another name.")
+def _read_table(arguments: Namespace, model: "TableModel") -> Sheet:
+    """Only columns that the model has as numbers, dates or truth values are read as such."""
+    kinds = ("integer", "continuous", "date", "time", "boolean", "constant")
+    parsed = [column.name for column in model.columns if column.kind in kinds]
+    return read_sheet(arguments.table, _reading_options(arguments, model.missing), only=parsed)
 
 
-def _options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
+def _reading_options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
     return Options(
         arguments.encoding,
         arguments.header_row,
@@ -121,45 +141,43 @@ def _options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
     )
 
 
-def _open(arguments: Namespace) -> tuple["TableModel", Sheet]:
-    model = _load(arguments)
-    kinds = ("integer", "continuous", "date", "time", "boolean", "constant")
-    parsed = [column.name for column in model.columns if column.kind in kinds]
-    return model, read_sheet(arguments.table, _options(arguments, model.missing), only=parsed)
+def _require_separate_output(arguments: Namespace) -> None:
+    """A model must not replace its table, nor a table its model."""
+    output = getattr(arguments, "output", None)
+    source = getattr(arguments, "model", None) or arguments.table
+    if output and Path(output).resolve() == Path(source).resolve():
+        raise ValueError(f"The output would overwrite {source}. Choose another name.")
 
 
-def _for_output(model: "TableModel", sheet: Sheet, values: pd.DataFrame, path: Any) -> pd.DataFrame:
-    """The sheet's own cells, and in its holes whatever `values` has there."""
-    if sheet.delimiter is None:
-        return values
-    if is_parquet(path):
-        return typed(values, model.columns)
-    cells = sheet.cells.copy()
-    new = sheet.values.isna() & values.notna()
-    for name, guesses in typed(values.where(new), model.columns).items():
-        cells[name] = cells[name].mask(new[name], as_text(guesses, sheet))
-    return cells
-
-
-def _beside(table: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
-    if len(taken := added.columns.intersection(table.columns)):
+def _side_by_side(table: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
+    taken = added.columns.intersection(table.columns)
+    if len(taken):
         raise ValueError(f"The table already has a column {taken[0]!r}. Rename or remove it.")
     return pd.concat([table, added], axis=1)
 
 
 def _conditions(model: "TableModel", texts: list[str]) -> dict[str, Any]:
+    """The `given` of a query, from the texts of --given."""
+    names = [column.name for column in model.columns]
     given: dict[str, Any] = {}
     for text in texts:
-        name, value = _assignment(text, "--given", [column.name for column in model.columns])
+        name, value = _split_assignment(text, "--given", names)
         if name in given:
             raise ValueError(f"--given names {name!r} twice. Write a range as {name}=LOW..HIGH.")
-        low, dots, high = value.partition("..")
-        ranged = dots and isinstance(modelled(model.columns, name), Numbers)
-        given[name] = (low.strip() or None, high.strip() or None) if ranged else value
+        # A label may hold two dots of its own.
+        if ".." in value and isinstance(modelled(model.columns, name), Numbers):
+            given[name] = _split_range(value)
+        else:
+            given[name] = value
     return given
 
 
-def _assignment(text: str, option: str, names: list[str]) -> tuple[str, str]:
+def _split_range(text: str) -> tuple[str | None, str | None]:
+    low, _, high = text.partition("..")
+    return low.strip() or None, high.strip() or None
+
+
+def _split_assignment(text: str, option: str, names: list[str]) -> tuple[str, str]:
     """Split NAME=VALUE after a known name, or else at the last sign: either may hold one."""
     known = [name for name in names if text.startswith(f"{name}=")]
     name = max(known, key=len, default=text.rpartition("=")[0])

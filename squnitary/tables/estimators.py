@@ -9,12 +9,15 @@ from sklearn.base import BaseEstimator, DensityMixin, OneToOneFeatureMixin, Tran
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from squnitary.tables.files.reading import with_text_names
+from squnitary._checks import is_integer
+from squnitary.tables.columns.names import with_text_names
 from squnitary.tables.fitting.learning import fit_table
 from squnitary.tables.model.table import TableModel
 
 
 class _TableEstimator(BaseEstimator):
+    """The options and the fitting that both estimators have."""
+
     model_: TableModel
 
     def __init__(
@@ -28,17 +31,31 @@ class _TableEstimator(BaseEstimator):
         random_state: Any = 0,
         verbose: bool = False,
     ) -> None:
-        self.width, self.components, self.epochs = width, components, epochs
-        self.types, self.drop = types, drop
-        self.random_state, self.verbose = random_state, verbose
+        self.width = width
+        self.components = components
+        self.epochs = epochs
+        self.types = types
+        self.drop = drop
+        self.random_state = random_state
+        self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
-        """Learn the table. Settings are chosen on `validation`, or else on held-out rows of X."""
-        frame = self._frame(X, fitting=True)
+        """Learn the table.
+
+        Args:
+            X: A data frame or a (rows, columns) array, with NaN or None for a hole.
+            y: Ignored.
+            validation: Rows like X on which to choose the settings. None holds out some of X.
+
+        Raises:
+            ValueError: An option is out of range, a cell does not fit its column, or no column
+                varies.
+        """
+        frame = self._as_frame(X, fitting=True)
         self._names = list(frame.columns)
         self.model_ = fit_table(
             frame,
-            validation=None if validation is None else self._frame(validation),
+            validation=None if validation is None else self._as_frame(validation),
             types={str(name): kind for name, kind in (self.types or {}).items()},
             drop=[self.drop] if isinstance(self.drop, str) else [str(name) for name in self.drop],
             width=self.width,
@@ -54,16 +71,18 @@ class _TableEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.string = True
         return tags
 
-    def _frame(self, X: Any, fitting: bool = False) -> pd.DataFrame:
+    def _as_frame(self, X: Any, fitting: bool = False) -> pd.DataFrame:
         """X with the model's column names. A frame with names may have its columns in any order."""
         if isinstance(X, pd.DataFrame):
             if not fitting and hasattr(self, "feature_names_in_"):
                 return X
             frame = X
         else:
+            # NumPy would turn the numbers and holes of a list that holds text into text.
             as_objects = isinstance(X, list) and np.asarray(X).dtype.kind == "U"
             dtype: Any = object if as_objects else None
             frame = pd.DataFrame(check_array(X, dtype=dtype, ensure_all_finite="allow-nan"))  # pyright: ignore[reportArgumentType]
@@ -92,22 +111,31 @@ class DensityEstimator(DensityMixin, _TableEstimator):
     """
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """The log-likelihood of each row's observed cells."""
+        """(rows,) the log-likelihood of the observed cells of each row of X."""
         check_is_fitted(self)
-        frame = self._frame(X)
+        frame = self._as_frame(X)
         return self.model_.log_prob(frame)
 
     def score(self, X: Any, y: Any = None) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """The mean log-likelihood of a row."""
+        """The mean of `score_samples`. `y` is ignored."""
         return float(self.score_samples(X).mean())
 
     def sample(
         self, n_samples: int = 1, given: Mapping[Any, Any] | None = None, random_state: Any = None
     ) -> Any:
-        """New rows: a data frame if the columns had names, and otherwise an array.
+        """New rows.
 
-        `given` maps a column to a value or to a (low, high) range. In an array, a column that is
-        not modelled is NaN.
+        Args:
+            n_samples: How many.
+            given: Maps a column to a value or to a (low, high) range.
+            random_state: Fixes the draws.
+
+        Returns:
+            A data frame if the columns had names. Otherwise an (n_samples, columns) array, in which
+            a column that is not modelled is NaN.
+
+        Raises:
+            ValueError: `n_samples` is too large, or a column cannot meet its condition.
         """
         check_is_fitted(self)
         given = {str(name): value for name, value in (given or {}).items()}
@@ -152,8 +180,13 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         )
 
     def transform(self, X: Any) -> Any:
+        """X with its holes filled, and its columns in the order of training.
+
+        Raises:
+            ValueError: X lacks a modelled column, or a cell is of the wrong kind.
+        """
         check_is_fitted(self)
-        frame = self._frame(X)
+        frame = self._as_frame(X)
         result = self.model_.impute(frame, self.method, _seed(self.random_state))
         if not isinstance(X, pd.DataFrame):
             return result.to_numpy()
@@ -162,13 +195,13 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         return result.set_axis(X.columns, axis=1)
 
     def intervals(self, X: Any, level: float = 0.9) -> pd.DataFrame:
-        """Central intervals for the holes: see `TableModel.intervals`."""
+        """Central intervals of probability `level` for the holes: see `TableModel.intervals`."""
         check_is_fitted(self)
-        frame = self._frame(X)
+        frame = self._as_frame(X)
         return self.model_.intervals(frame, level)
 
 
 def _seed(random_state: Any) -> int:
-    if isinstance(random_state, int | np.integer):
+    if is_integer(random_state):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))

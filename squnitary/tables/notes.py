@@ -1,9 +1,13 @@
 """Telling the user about cells: notes where work goes on, errors where it cannot."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+
+_SHOWN_CHARACTERS = 40
+_SHOWN_NAMES = 12
 
 
 class TableWarning(UserWarning):
@@ -11,14 +15,28 @@ class TableWarning(UserWarning):
 
 
 def note(message: str) -> None:
+    """Issue a `TableWarning`."""
     warnings.warn(message, TableWarning, stacklevel=2)
 
 
-def first_cell(cells: pd.Series, where: np.ndarray) -> str:
-    """The start of a message about the marked cells, which names the first and counts the rest."""
-    position, others = int(np.argmax(where)), int(np.sum(where)) - 1
+def first_cell(cells: pd.Series, marked: np.ndarray) -> str:
+    """The start of a message that names the first marked cell and counts the others.
+
+    Args:
+        cells: A column, indexed by the row numbers to show. A row of None is not shown.
+        marked: (rows,) booleans, at least one of them true.
+    """
+    position = int(np.argmax(marked))
     text = str(cells.iloc[position])
-    shown = repr(text if len(text) <= 40 else text[:40] + "…")
+    if len(text) > _SHOWN_CHARACTERS:
+        text = text[:_SHOWN_CHARACTERS] + "…"
     row = cells.index[position]
     place = f"Column {cells.name!r}" if row is None else f"Column {cells.name!r}, row {row}"
-    return f"{place}: {shown}" + (f" (and {others:,} more)" if others else "")
+    others = int(np.sum(marked)) - 1
+    return f"{place}: {text!r}" + (f" (and {others:,} more)" if others else "")
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few column names, for a message."""
+    shown = ", ".join(map(repr, names[:_SHOWN_NAMES]))
+    return shown + (", …" if len(names) > _SHOWN_NAMES else "")

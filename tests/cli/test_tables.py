@@ -47,28 +47,29 @@ def test_fit_reports_its_columns_and_takes_overrides(run):
 
 def test_impute_changes_only_the_holes_and_writes_in_the_files_style(run):
     out, err = run("impute model.npz holes.csv --intervals 0.9")
-    found, given = cells(out, ";"), cells(HOLES.replace("=1", "'=1"), ";")
+    written = cells(out, ";")
+    given = cells(HOLES.replace("=1", "'=1"), ";")
     holes = given.isin(["", "NA"]).assign(remark=False)
-    pd.testing.assert_frame_equal(found[given.columns].mask(holes), given.mask(holes))
-    assert int(found.age_low[0]) < int(found.age[0]) < int(found.age_high[0])
-    assert found.town[1] == "'=Bern" and found.joined[1].endswith(".01.2024")
-    assert "," in found.income[2] and 2 < float(found.income[2].replace(",", ".")) < 6
+    pd.testing.assert_frame_equal(written[given.columns].mask(holes), given.mask(holes))
+    assert int(written.age_low[0]) < int(written.age[0]) < int(written.age_high[0])
+    assert written.town[1] == "'=Bern" and written.joined[1].endswith(".01.2024")
+    assert "," in written.income[2] and 2 < float(written.income[2].replace(",", ".")) < 6
     assert "'remark' is not modelled" in err
 
 
 def test_draws_go_to_parquet_with_their_types(run):
     assert run("impute model.npz holes.csv --draws 3 -o out.parquet").out == ""
-    found = pd.read_parquet("out.parquet")
-    assert found.draw.tolist() == [1, 1, 1, 2, 2, 2, 3, 3, 3] and found.income[2::3].is_unique
-    assert [found[name].dtype.kind for name in ("age", "income", "joined")] == ["i", "f", "M"]
+    written = pd.read_parquet("out.parquet")
+    assert written.draw.tolist() == [1, 1, 1, 2, 2, 2, 3, 3, 3] and written.income[2::3].is_unique
+    assert [written[name].dtype.kind for name in ("age", "income", "joined")] == ["i", "f", "M"]
     assert len(cells(run("score model.npz out.parquet").out).log_prob) == 9
 
 
 def test_score_adds_the_models_log_probability(run):
-    found = cells(run("score model.npz holes.csv").out, ";").log_prob.str.replace(",", ".")
+    written = cells(run("score model.npz holes.csv").out, ";").log_prob.str.replace(",", ".")
     row = {"town": "Rome", "member": True, "age": None, "income": 8.5, "joined": "2024-01-15"}
     expected = tables.load("model.npz").log_prob(pd.DataFrame([row]))
-    assert float(found[0]) == pytest.approx(expected[0], abs=1e-4)
+    assert float(written[0]) == pytest.approx(expected[0], abs=1e-4)
 
 
 def test_sample_and_query_take_values_and_ranges(run):

@@ -4,7 +4,7 @@ import pytest
 
 import squnitary as sq
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.model.calibration import calibrate, model_level
+from squnitary.tables.model.calibration import calibrate, model_coverage
 
 
 def test_a_model_twice_too_wide_takes_half_the_level():
@@ -15,5 +15,5 @@ def test_a_model_twice_too_wide_takes_half_the_level():
     uniform = sq.Mixture([sq.Model.from_layer_weights(circuit, {0: np.full((1, n), n**-0.5)})])
     middle = np.floor(rng.uniform(n / 4, 3 * n / 4, (1000, 1)))
     levels = calibrate(uniform, [column], middle, seed=0)
-    assert model_level(levels, 0.9) == pytest.approx(0.45, abs=0.03)
-    assert model_level(calibrate(uniform, [column], middle[:100], seed=0), 0.9) == 0.9
+    assert model_coverage(levels, 0.9) == pytest.approx(0.45, abs=0.03)
+    assert model_coverage(calibrate(uniform, [column], middle[:100], seed=0), 0.9) == 0.9

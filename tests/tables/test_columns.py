@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from squnitary.tables.columns.cells import filled
+from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.notes import TableWarning
 
 N = 60
-STEPS = np.arange(N)
+COUNT = np.arange(N)
 
 
 def column(values, name="x", kind=None):
@@ -23,13 +23,13 @@ def column(values, name="x", kind=None):
         (["a", "b", None] * 20, "categorical"),
         (["1", "2", "3", "4", "5+"] * 12, "categorical"),
         (["02134", "90210"] * 30, "categorical"),
-        (pd.Categorical(STEPS % 3), "categorical"),
+        (pd.Categorical(COUNT % 3), "categorical"),
         ([[1], [2, 3]] * 30, "categorical"),
         (["Yes", "no", None] * 20, "boolean"),
-        (STEPS % 2, "boolean"),
-        (np.r_[np.nan, STEPS % 7], "integer"),
-        (STEPS**2, "integer"),
-        (STEPS / 7, "continuous"),
+        (COUNT % 2, "boolean"),
+        (np.r_[np.nan, COUNT % 7], "integer"),
+        (COUNT**2, "integer"),
+        (COUNT / 7, "continuous"),
         ([decimal.Decimal(i) / 4 for i in range(N)], "continuous"),
         (pd.date_range("2020", periods=N), "date"),
         ([datetime.date(2020, 1, 1 + i % 28) for i in range(N)], "date"),
@@ -38,8 +38,8 @@ def column(values, name="x", kind=None):
         ([7.5] * N, "constant"),
         (["same", None], "constant"),
         ([None] * N, "empty"),
-        (STEPS + 1, "identifier"),
-        ([f"user{i}" for i in STEPS], "identifier"),
+        (COUNT + 1, "identifier"),
+        ([f"user{i}" for i in COUNT], "identifier"),
     ],
 )
 def test_kinds_are_inferred(values, kind):
@@ -47,17 +47,17 @@ def test_kinds_are_inferred(values, kind):
 
 
 def test_a_name_marks_a_key_and_the_user_has_the_last_word():
-    assert column(STEPS**2, "customer_id").kind == "identifier"
-    assert column(STEPS**2, "paid").kind == "integer"
-    assert column(STEPS, kind="continuous").kind == "continuous"
-    assert column(STEPS % 5, kind="categorical").labels == (0, 1, 2, 3, 4)
+    assert column(COUNT**2, "customer_id").kind == "identifier"
+    assert column(COUNT**2, "paid").kind == "integer"
+    assert column(COUNT, kind="continuous").kind == "continuous"
+    assert column(COUNT % 5, kind="categorical").labels == (0, 1, 2, 3, 4)
 
 
 @pytest.mark.parametrize(
     ("values", "kind", "message"),
     [
-        ([*map(str, STEPS), "about 3"], None, "row 60: 'about 3' is not a finite number"),
-        ([f"${i}" for i in STEPS], None, r"row 0: '\$0' \(and 59 more\)"),
+        ([*map(str, COUNT), "about 3"], None, "row 60: 'about 3' is not a finite number"),
+        ([f"${i}" for i in COUNT], None, r"row 0: '\$0' \(and 59 more\)"),
         ([1.5, np.inf], None, "'inf' is not a finite number"),
         (["2020-01-01"] * 9 + ["2020-02-30"], None, "'2020-02-30' is not a date"),
         ([1, 2.5], "integer", "'2.5' is not an integer"),
@@ -81,7 +81,9 @@ def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     fitted = column(np.repeat(labels, np.arange(1, 101)))
     with pytest.warns(TableWarning, match="'other' was not seen"):
         state, log_factor = fitted.encode(pd.Series([*labels, "other", None], name="x"))
-    assert fitted.states == 64 and np.isnan(state[-2:]).all() and log_factor[-1] == 0
+    assert fitted.states == 64
+    assert np.isnan(state[-2:]).all()
+    assert log_factor[-1] == 0
     per_state = np.bincount(state[:100].astype(int), np.exp(log_factor[:100]))
     np.testing.assert_allclose(per_state + np.exp(log_factor[100]), 1)
     drawn = fitted.draw(np.full(5000, 63.0), np.random.default_rng(0))

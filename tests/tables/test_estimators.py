@@ -4,7 +4,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator, parametrize_with_checks
 
 from squnitary.tables import DensityEstimator, Imputer
 
@@ -15,6 +15,25 @@ pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWar
 @parametrize_with_checks([DensityEstimator(epochs=0), Imputer(epochs=0)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+# The checks whose outcome training can change. The others are about arguments and input types.
+TRAINED_CHECKS = (
+    "check_fit_idempotent",
+    "check_estimators_overwrite_params",
+    "check_methods_subset_invariance",
+    "check_methods_sample_order_invariance",
+)
+
+
+def test_scikit_learn_checks_on_a_trained_estimator():
+    trained = DensityEstimator(width=2, components=1, epochs=1)
+    run = set()
+    for estimator, check in estimator_checks_generator(trained):
+        if check.func.__name__ in TRAINED_CHECKS:
+            check(estimator)
+            run.add(check.func.__name__)
+    assert run == set(TRAINED_CHECKS)
 
 
 @pytest.fixture

@@ -74,7 +74,8 @@ def test_a_query_with_ranges_that_cut_bins(stored):
     np.testing.assert_allclose(
         stored.query("town", given).sort_index(), grid.groupby("town").p.sum(), atol=1e-4
     )
-    ages, answer = grid.groupby("age").p.sum(), stored.query("age", given)
+    ages = grid.groupby("age").p.sum()
+    answer = stored.query("age", given)
     mean = ages @ ages.index
     assert answer["mean"] == pytest.approx(mean, abs=0.01)
     assert answer["sd"] == pytest.approx(np.sqrt(ages @ (ages.index - mean) ** 2), abs=0.01)
@@ -87,8 +88,8 @@ def test_samples_follow_the_conditional_distribution(stored):
     grid = weighted(stored, town=TOWNS, member=[True], age=range(31, 53))
     for name in ("town", "age"):
         expected = 6000 * grid.groupby(name).p.sum()
-        found = drawn[name].value_counts().reindex(expected.index, fill_value=0)
-        assert stats.chisquare(found, expected).pvalue > 1e-3
+        counts = drawn[name].value_counts().reindex(expected.index, fill_value=0)
+        assert stats.chisquare(counts, expected).pvalue > 1e-3
     assert drawn.member.all() and (drawn.planet == "Earth").all() and "id" not in drawn
     assert drawn.age.dtype == np.int64 and drawn.joined.dtype.kind == "M"
     pd.testing.assert_frame_equal(stored.sample(5, given, seed=1), stored.sample(5, given, seed=1))
@@ -100,15 +101,16 @@ def test_imputations_are_the_conditional_means_medians_and_intervals(stored):
     holed = rows(town=["Rome", None], income=[9.5]).assign(member=True).set_axis(["a", "b"])
     ages = weighted(stored, town=["Rome"], member=[True], income=[9.5], age=range(-50, 250))
     towns = weighted(stored, town=TOWNS, member=[True], income=[9.5])
-    mean, median = stored.impute(holed), stored.impute(holed, "median")
+    mean = stored.impute(holed)
+    median = stored.impute(holed, "median")
     assert mean.age["a"] == round(ages.p @ ages.age)
     assert median.age["a"] == ages.age[(ages.p.cumsum() >= 0.5).idxmax()]
     assert mean.town["b"] == towns.town[towns.p.idxmax()]
     assert mean.notna().all(axis=None) and (mean.income == 9.5).all()
-    found = stored.intervals(holed, 0.8)
-    inside = ages.p[ages.age.between(found.age_low["a"], found.age_high["a"])].sum()
+    intervals = stored.intervals(holed, 0.8)
+    inside = ages.p[ages.age.between(intervals.age_low["a"], intervals.age_high["a"])].sum()
     assert inside == pytest.approx(0.8, abs=0.025)
-    assert found.town_probability["b"] == pytest.approx(towns.p.max(), abs=1e-4)
+    assert intervals.town_probability["b"] == pytest.approx(towns.p.max(), abs=1e-4)
 
 
 def test_drawn_imputations_follow_the_conditional_distribution(stored):

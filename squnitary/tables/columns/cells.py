@@ -1,4 +1,8 @@
-"""Cells of any pandas type, or plain text, as numbers, times or truth values. Missing is NaN."""
+"""Cells of any pandas type, or plain text, as numbers, times or truth values.
+
+Each `as_…` function takes a column and returns (rows,) floats, with NaN for a hole and for a cell
+that cannot be read in that way.
+"""
 
 import unicodedata
 from collections.abc import Callable
@@ -7,13 +11,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-ISO_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?"
-SECONDS = {"date": 86_400, "time": 1}
-_TRUTH = dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), 0.0)
-_TRUTH |= dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0)
+SECONDS = {"date": 86_400, "time": 1}  # in the unit of each kind of column
+_ISO_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?"
+_TRUTHS = {
+    **dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), 0.0),
+    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0),
+}
 
 
 def is_numeric(cells: pd.Series) -> bool:
+    """Whether the column's type is a numeric or a boolean one."""
     return pd.api.types.is_numeric_dtype(cells.dtype)
 
 
@@ -25,84 +32,67 @@ def label(value: Any) -> str:
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """(codes, values) with cells = values[codes]. A missing cell has the code −1."""
+    """(codes, values) with cells = values[codes]. A hole has the code −1."""
     try:
         codes, values = pd.factorize(cells)
-    except (TypeError, NotImplementedError):  # lists and records count as their text
+    except (TypeError, NotImplementedError):
+        # Lists and records cannot be hashed, so they count as their text.
         codes, values = pd.factorize(cells.astype(object).map(str, na_action="ignore"))
     return codes, np.asarray(values.astype(object))
 
 
-def convert(cells: pd.Series, function: Callable[[pd.Series], Any]) -> np.ndarray:
-    """Apply `function` to the distinct cells' labels, and spread its numbers over the rows."""
+def map_labels(cells: pd.Series, function: Callable[[pd.Series], Any]) -> np.ndarray:
+    """A float for each row, and NaN for a hole.
+
+    Args:
+        cells: A column of any type.
+        function: Maps the labels of the distinct cells to one number each.
+    """
     codes, values = distinct(cells)
     labels = pd.Series([label(value) for value in values], dtype=object)
-    return np.append(np.asarray(function(labels), float), np.nan)[codes]
+    numbers = np.asarray(function(labels), float)
+    # The code of a hole is −1, which picks the NaN at the end.
+    return np.append(numbers, np.nan)[codes]
 
 
 def as_numbers(cells: pd.Series) -> np.ndarray:
+    """Numbers, from numbers or from text with a decimal point."""
     if is_numeric(cells):
         return cells.to_numpy(float, na_value=np.nan)
-    return convert(cells, lambda labels: [_number(text) for text in labels])
-
-
-def _number(text: str) -> float:
-    try:
-        return np.nan if "_" in text else float(text)
-    except ValueError:
-        return np.nan
+    return map_labels(cells, lambda labels: [_parse_number(text) for text in labels])
 
 
 def as_truths(cells: pd.Series) -> np.ndarray:
+    """1 and 0, from true/false, yes/no, their initials, or 1/0."""
     if is_numeric(cells):
         numbers = as_numbers(cells)
         return np.where((numbers == 0) | (numbers == 1), numbers, np.nan)
-    return convert(cells, lambda labels: [_TRUTH.get(text.lower(), np.nan) for text in labels])
+    return map_labels(cells, lambda labels: [_TRUTHS.get(text.lower(), np.nan) for text in labels])
 
 
 def as_seconds(cells: pd.Series) -> np.ndarray:
     """Seconds since 1970, from times or ISO 8601 text. A time without a zone counts as UTC."""
     if pd.api.types.is_datetime64_any_dtype(cells.dtype):
-        return _seconds(pd.to_datetime(cells, utc=True))
-
-    def parse(labels: pd.Series) -> np.ndarray:
-        shaped = labels.where(labels.str.fullmatch(ISO_DATE).astype(bool))
-        return _seconds(pd.to_datetime(shaped, format="ISO8601", errors="coerce", utc=True))
-
-    return convert(cells, parse)
+        return _seconds_since_1970(pd.to_datetime(cells, utc=True))
+    return map_labels(cells, _parse_seconds)
 
 
-def _seconds(times: pd.Series) -> np.ndarray:
+def _parse_number(text: str) -> float:
+    if "_" in text:  # Python reads 1_000 as a number, but in a table it is a code
+        return np.nan
+    try:
+        return float(text)
+    except ValueError:
+        return np.nan
+
+
+def _parse_seconds(labels: pd.Series) -> np.ndarray:
+    # Without the pattern, pandas would take a bare year such as 2024 for a date.
+    dates = labels.where(labels.str.fullmatch(_ISO_DATE).astype(bool))
+    return _seconds_since_1970(pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True))
+
+
+def _seconds_since_1970(times: pd.Series) -> np.ndarray:
+    # Microseconds reach the year 9999, where nanoseconds stop at 2262.
     instants = times.to_numpy("datetime64[us]", na_value=np.datetime64("NaT", "us"))
     return (instants - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-
-
-def filled(cells: pd.Series, holes: np.ndarray, values: pd.Series) -> pd.Series:
-    """`cells` with `values` in the holes. The type is kept if it can hold them."""
-    if not holes.any():
-        return cells
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        new = pd.Index(values.dropna().unique()).difference(cells.cat.categories)
-        cells = cells.cat.add_categories(new)
-    elif pd.api.types.is_datetime64_any_dtype(cells.dtype):
-        values = pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)
-    elif is_numeric(cells) and not holes.all():
-        numbers = as_numbers(values)
-        values = pd.Series(np.where(np.isnan(numbers), as_truths(values), numbers))
-        if pd.api.types.is_bool_dtype(cells.dtype) and values.isin((0, 1)).all():
-            values = values.astype(bool)
-        elif not pd.api.types.is_float_dtype(cells.dtype) and np.any(values % 1 > 0):
-            cells = cells.astype("Float64")
-    elif pd.api.types.infer_dtype(cells) == "string" and not holes.all():
-        values = values.astype(str)
-    elif pd.api.types.infer_dtype(cells) == "date":
-        values = pd.to_datetime(values).dt.date
-    merged = cells.to_numpy(object, copy=True)
-    merged[holes] = values.to_numpy(object)
-    result = pd.Series(merged, cells.index, name=cells.name, dtype=object)
-    if holes.all() and not isinstance(cells.dtype, pd.CategoricalDtype):
-        return result.infer_objects()
-    try:
-        return result.astype(cells.dtype)
-    except (TypeError, ValueError, OverflowError):
-        return result.infer_objects()

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,21 +9,23 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths
-from squnitary.tables.files import notation
+from squnitary.tables.columns.cells import as_seconds, as_truths
+from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.files import notation, parquet
+from squnitary.tables.files.formulas import unguarded
 from squnitary.tables.files.layout import read_cells
 
 MAX_BYTES = 1 << 30
-PARQUET_SUFFIXES = (".parquet", ".pq")
-MISSING = ("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "?", ".")
-MISSING += ("-", "--", "–", "—")
-_MISSING_AMONG_VALUES = ("none", "nil", "missing", "unknown")  # in text, these are categories
-_GUARD = re.compile(r"^'(?=\s*[=+\-@])")
+MISSING = (
+    *("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n"),
+    *("?", ".", "-", "--", "–", "—"),
+)
+_MISSING_WORDS = ("none", "nil", "missing", "unknown")  # holes among values, but labels among text
 
 
 @dataclass(frozen=True)
 class Options:
-    """How to read a CSV file. None means that the file itself decides."""
+    """How to read a CSV file, as the command line's flags say. None lets the file decide."""
 
     encoding: str = "utf-8-sig"
     header_row: int | None = None
@@ -35,9 +36,14 @@ class Options:
 
 @dataclass(frozen=True)
 class Sheet:
-    """`values` has NaN in the holes of `cells`, decimal points and ISO dates.
+    """A table that was read from a file, indexed by its rows in that file.
 
-    A Parquet file has no delimiter, and its cells are its values.
+    Attributes:
+        cells: As they were written.
+        values: The same with NaN in the holes, decimal points and ISO dates.
+        delimiter: None for a Parquet file, whose cells are its values.
+        decimal: The file's decimal mark.
+        date_formats: The format of each column of dates that are not ISO 8601.
     """
 
     cells: pd.DataFrame
@@ -53,7 +59,17 @@ def read_sheet(
     literal: Collection[str] = (),
     only: Collection[str] | None = None,
 ) -> Sheet:
-    """Read a table. Columns in `literal`, or not in `only`, are not taken for numbers or dates."""
+    """Read a table.
+
+    Args:
+        path: A Parquet file, known by its suffix or its content, or else a CSV file.
+        options: For a CSV file.
+        literal: Columns that are not to be taken for numbers or dates.
+        only: The only columns that may be, or None for all.
+
+    Raises:
+        ValueError: The file is too large, damaged or ambiguous. The message names it and the cause.
+    """
     with Path(path).open("rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise ValueError(
@@ -61,11 +77,11 @@ def read_sheet(
             )
         content = file.read()
     try:
-        if Path(path).suffix.lower() in PARQUET_SUFFIXES or content[:4] == content[-4:] == b"PAR1":
-            frame = _read_parquet(content)
+        if parquet.is_parquet(path) or content[:4] == content[-4:] == parquet.MAGIC:
+            frame = parquet.read_parquet(content)
             return Sheet(frame, frame)
         cells, delimiter = read_cells(_decode(content, options.encoding), options.header_row)
-        cells = with_text_names(cells.rename(columns=lambda name: _GUARD.sub("", name)))
+        cells = with_text_names(cells.rename(columns=unguarded))
         parsed = [n for n in cells.columns if n not in literal and (only is None or n in only)]
         return _interpret(cells, delimiter, options, parsed)
     except (csv.Error, pd.errors.ParserError) as error:
@@ -74,13 +90,6 @@ def read_sheet(
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot read {path}. {error}") from error
-
-
-def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
-    names = pd.Index([str(name) for name in frame.columns])
-    if names.has_duplicates:
-        raise ValueError(f"Two columns are named {names[names.duplicated()][0]!r}. Rename one.")
-    return frame.set_axis(names, axis=1)
 
 
 def _decode(content: bytes, encoding: str) -> str:
@@ -95,50 +104,51 @@ def _decode(content: bytes, encoding: str) -> str:
         ) from error
 
 
-def _read_parquet(content: bytes) -> pd.DataFrame:
-    import pyarrow as pa
-
-    try:
-        frame = pd.read_parquet(pa.BufferReader(content), dtype_backend="numpy_nullable")
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"It is not a whole Parquet file: {error}") from error
-    frame = with_text_names(frame.reset_index(drop=not any(frame.index.names)))
-    for name in frame.select_dtypes("floating").columns:  # Parquet tells NaN from null; we do not
-        frame[name] = frame[name].mask(np.isnan(as_numbers(frame.loc[:, name])))
-    return frame.set_axis(frame.index + 1)
-
-
 def _interpret(cells: pd.DataFrame, delimiter: str, options: Options, parsed: list[str]) -> Sheet:
-    present = {name: _present(cells.loc[:, name], options.missing) for name in cells.columns}
-    candidates = {name: _without_words(present[name], options.missing) for name in parsed}
+    """Find the holes of every column, and the numbers and dates of the `parsed` ones."""
+    values = {name: _without_holes(cells.loc[:, name], options.missing) for name in cells.columns}
+    candidates = {name: _without_missing_words(values[name], options.missing) for name in parsed}
     marks = {name: notation.decimal_marks(column) for name, column in candidates.items()}
+    # A column that reads with either mark follows the others, if those agree.
     evident = {mark for mark in marks.values() if len(mark) == 1}
     decimal = options.decimal or (evident.pop() if len(evident) == 1 else None)
-    formats = {}
+    date_formats = {}
     for name, column in candidates.items():
-        if written_as := notation.date_format(column, options.date_format):
-            column, formats[name] = notation.plain_dates(column, written_as), written_as
+        written_as = notation.date_format(column, options.date_format)
+        if written_as:
+            date_formats[name] = written_as
+            column = notation.plain_dates(column, written_as)
         elif marks[name]:
-            if len(marks[name]) == 2 and not decimal:
-                notation.require_one_reading(column, ",." if delimiter == ";" else ",")
-            mark = marks[name] if len(marks[name]) == 1 else decimal or "."
+            mark = _choose_mark(column, marks[name], decimal, delimiter)
             column = notation.plain_numbers(column, mark)
-        if marks[name] or _holds_values(column):
-            present[name] = column
-    values = pd.DataFrame(present, index=cells.index, columns=cells.columns, dtype=object)
-    return Sheet(cells, values, delimiter, decimal or ".", formats)
+        if marks[name] or _holds_truths_or_dates(column):
+            values[name] = column
+    frame = pd.DataFrame(values, index=cells.index, columns=cells.columns, dtype=object)
+    return Sheet(cells, frame, delimiter, decimal or ".", date_formats)
 
 
-def _present(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
+def _choose_mark(column: pd.Series, possible: str, files_mark: str | None, delimiter: str) -> str:
+    if len(possible) == 1:
+        return possible
+    if files_mark:
+        return files_mark
+    # Semicolons suggest a locale in which 1.234 may be a thousand, too.
+    notation.require_one_reading(column, ",." if delimiter == ";" else ",")
+    return "."
+
+
+def _without_holes(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
     """The cells that hold something, trimmed, and without the apostrophe that guards a formula."""
-    cells = cells.str.replace(_GUARD, "", regex=True).str.strip()
+    cells = cells.map(unguarded).astype(object).str.strip()
     holes = cells.str.lower().isin(MISSING) if missing is None else cells.isin(missing)
     return cells.loc[~holes & (cells != "")]
 
 
-def _without_words(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
-    return cells.loc[~cells.str.lower().isin(_MISSING_AMONG_VALUES)] if missing is None else cells
+def _without_missing_words(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
+    if missing is not None:
+        return cells
+    return cells.loc[~cells.str.lower().isin(_MISSING_WORDS)]
 
 
-def _holds_values(cells: pd.Series) -> bool:
+def _holds_truths_or_dates(cells: pd.Series) -> bool:
     return any(not np.isnan(read(cells)).any() for read in (as_truths, as_seconds))

@@ -1,7 +1,6 @@
-"""Writing results in the style of the file they came from, with no cell that runs as a formula."""
+"""Writing results in the style of the file they came from."""
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,36 +10,36 @@ import pandas as pd
 from squnitary.files import replacing
 from squnitary.tables.columns.cells import SECONDS, as_numbers
 from squnitary.tables.columns.kinds import Column, Numbers
-from squnitary.tables.files.notation import NUMBER
-from squnitary.tables.files.reading import PARQUET_SUFFIXES, Sheet
-
-_FORMULA = re.compile(r"\s*[=+\-@]")
-_HARMLESS = re.compile(rf"\s*(?:-+|[+-][$€£¥]?(?:{NUMBER})\s?[%$€£¥]?)\s*")
-
-
-def is_parquet(path: str | os.PathLike[str] | None) -> bool:
-    return path is not None and Path(path).suffix.lower() in PARQUET_SUFFIXES
+from squnitary.tables.files.formulas import guarded
+from squnitary.tables.files.parquet import is_parquet
+from squnitary.tables.files.reading import Sheet
 
 
 def write_table(
     frame: pd.DataFrame, path: str | os.PathLike[str] | None, like: Sheet | None = None
 ) -> None:
-    """Write Parquet or CSV by the suffix of `path`, or CSV to standard output without one."""
+    """Write a table, whole or not at all.
+
+    Args:
+        frame: The table. Its index is left out.
+        path: A Parquet or CSV file, by its suffix. None writes CSV to standard output.
+        like: A sheet whose delimiter, decimal mark and date formats a CSV file takes.
+    """
     if path is not None and is_parquet(path):
         with replacing(path) as temporary:
             frame.to_parquet(temporary, index=False)
         return
-    suffix = Path(path or "").suffix.lower()
-    delimiter = "\t" if suffix == ".tsv" else (like and like.delimiter) or ","
-    text = pd.DataFrame(
-        {i: as_text(cells, like).map(_guarded) for i, (_, cells) in enumerate(frame.items())}
-    )
-    header = [_guarded(str(name)) for name in frame.columns]
-    write_text(_as_csv(text, header, delimiter), path)
+    delimiter = like.delimiter if like and like.delimiter else ","
+    if Path(path or "").suffix.lower() == ".tsv":
+        delimiter = "\t"
+    # The columns go by position, because a query's answer may have two of one name.
+    columns = [as_text(cells, like).map(guarded) for _, cells in frame.items()]
+    header = [guarded(str(name)) for name in frame.columns]
+    write_text(_as_csv(pd.DataFrame(dict(enumerate(columns))), header, delimiter), path)
 
 
 def write_text(text: str, path: str | os.PathLike[str] | None) -> None:
-    """As UTF-8, whatever the locale."""
+    """Write UTF-8, whatever the locale, to a file or, for None, to standard output."""
     content = text.encode()
     if path is None:
         sys.stdout.flush()
@@ -51,20 +50,26 @@ def write_text(text: str, path: str | os.PathLike[str] | None) -> None:
             temporary.write_bytes(content)
 
 
-def typed(values: pd.DataFrame, columns: Sequence[Column]) -> pd.DataFrame:
-    """Plain text as the types of the model's ordered columns. Other columns stay text."""
-    result = values.map(str, na_action="ignore").astype("string")
-    for column in columns:
-        if isinstance(column, Numbers):
-            cells = values.loc[:, column.name]
-            if column.kind in SECONDS:
-                times = pd.to_datetime(result[column.name], format="ISO8601", utc=True)
-                result[column.name] = times.dt.tz_localize(None)
-            else:
-                numbers = pd.Series(as_numbers(cells), values.index)
-                whole = column.kind == "integer"
-                result[column.name] = numbers.convert_dtypes() if whole else numbers
-    return result
+def completed(
+    sheet: Sheet, values: pd.DataFrame, columns: Sequence[Column], parquet: bool
+) -> pd.DataFrame:
+    """The sheet's own cells, and in its holes whatever `values` has there.
+
+    Args:
+        sheet: The table as it was read.
+        values: `sheet.values`, perhaps with holes filled.
+        columns: The model's columns.
+        parquet: Whether the result is for a Parquet file, which takes types and not text.
+    """
+    if sheet.delimiter is None:
+        return values
+    if parquet:
+        return _typed(values, columns)
+    cells = sheet.cells.copy()
+    new = sheet.values.isna() & values.notna()
+    for name, guesses in _typed(values.where(new), columns).items():
+        cells[name] = cells[name].mask(new[name], as_text(guesses, sheet))
+    return cells
 
 
 def as_text(cells: pd.Series, like: Sheet | None) -> pd.Series:
@@ -79,8 +84,19 @@ def as_text(cells: pd.Series, like: Sheet | None) -> pd.Series:
     return text.astype(object).where(cells.notna(), "")
 
 
-def _guarded(text: str) -> str:
-    return "'" + text if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
+def _typed(values: pd.DataFrame, columns: Sequence[Column]) -> pd.DataFrame:
+    """Plain text as the types of the model's ordered columns. Other columns stay text."""
+    result = values.map(str, na_action="ignore").astype("string")
+    for column in columns:
+        if not isinstance(column, Numbers):
+            continue
+        if column.kind in SECONDS:
+            times = pd.to_datetime(result[column.name], format="ISO8601", utc=True)
+            result[column.name] = times.dt.tz_localize(None)
+        else:
+            numbers = pd.Series(as_numbers(values.loc[:, column.name]), values.index)
+            result[column.name] = numbers.convert_dtypes() if column.kind == "integer" else numbers
+    return result
 
 
 def _as_csv(text: pd.DataFrame, header: list[str], delimiter: str) -> str:

@@ -1,8 +1,8 @@
-"""How wide an interval must be to hold its share of the validation values.
+"""How wide an interval must be to cover the right fraction of the validation values.
 
 Smoothing makes a model's intervals too wide. Each validation row hides one ordered cell, and the
-narrowest central interval that holds it has some level. The quantiles of those levels map the level
-that is asked for to the one to take from the model.
+narrowest central interval that holds it has some probability under the model. The quantiles of
+those probabilities map the coverage that is asked for to the one to take from the model.
 """
 
 from collections.abc import Sequence
@@ -14,34 +14,53 @@ from squnitary.tables.columns.kinds import Categories, Numbers
 from squnitary.tables.model import inquiry
 from squnitary.tables.model.evidence import blocks
 
-LEAST_ROWS, MOST_ROWS = 500, 1024  # fewer would add more noise than they remove
-_KNOTS = np.linspace(0, 1, 21)
+LEAST_ROWS = 500  # fewer would add more noise than they remove
+MOST_ROWS = 1024
+_COVERAGES = np.linspace(0, 1, 21)
 
 
 def calibrate(
     padded: Mixture, columns: Sequence[Categories | Numbers], held_out: np.ndarray, seed: int
 ) -> tuple[float, ...] | None:
-    """The model's levels for the levels 0, 0.05, …, 1, from states that it was not trained on."""
+    """The model's coverages that give the true coverages 0, 0.05, …, 1.
+
+    Args:
+        padded: The mixture, in the form that answers queries.
+        columns: The column of each of its variables.
+        held_out: (rows, variables) states that it was not trained on, with NaN for a hole.
+        seed: Chooses the cell to hide in each row.
+
+    Returns:
+        None if fewer than `LEAST_ROWS` rows have an ordered cell.
+    """
     rng = np.random.default_rng(seed)
-    known = ~np.isnan(held_out) & [isinstance(column, Numbers) for column in columns]
-    usable = np.flatnonzero(known.any(axis=1))[:MOST_ROWS]
+    can_hide = ~np.isnan(held_out) & [isinstance(column, Numbers) for column in columns]
+    usable = np.flatnonzero(can_hide.any(axis=1))[:MOST_ROWS]
     if len(usable) < LEAST_ROWS:
         return None
-    hidden = (known * (1 + rng.random(known.shape))).argmax(axis=1)
-    holed = np.where(np.arange(len(columns)) == hidden[:, None], np.nan, held_out)
-    shares = []
+    # The largest of random positive keys is a uniform choice among a row's candidates.
+    hidden = (can_hide * (1 + rng.random(can_hide.shape))).argmax(axis=1)
+    with_holes = np.where(np.arange(len(columns)) == hidden[:, None], np.nan, held_out)
+    ranks = []
     for rows, batch in blocks(usable):
-        posterior = padded.posterior(holed[batch])
-        for v in np.unique(hidden[rows]).tolist():
-            mine = np.flatnonzero(hidden[rows] == v)
-            probs = inquiry.probabilities(posterior, v, columns[v].states)[mine]
-            own = np.arange(len(mine)), held_out[rows[mine], v].astype(int)
-            shares.append(probs.cumsum(axis=1)[own] - rng.random(len(mine)) * probs[own])
-    levels = np.quantile(np.abs(2 * np.concatenate(shares) - 1), _KNOTS[1:-1])
-    return (0.0, *levels.clip(0, 1).tolist(), 1.0)
+        posterior = padded.posterior(with_holes[batch])
+        for variable in np.unique(hidden[rows]).tolist():
+            chosen = np.flatnonzero(hidden[rows] == variable)
+            probs = inquiry.probabilities(posterior, variable, columns[variable].states)[chosen]
+            true_bins = held_out[rows[chosen], variable].astype(int)
+            ranks.append(_random_ranks(probs, true_bins, rng))
+    coverages = np.quantile(np.abs(2 * np.concatenate(ranks) - 1), _COVERAGES[1:-1])
+    return (0.0, *coverages.clip(0, 1).tolist(), 1.0)
 
 
-def model_level(calibration: tuple[float, ...] | None, level: float) -> float:
+def model_coverage(calibration: tuple[float, ...] | None, coverage: float) -> float:
+    """The coverage to take from the model, for a true `coverage`."""
     if calibration is None:
-        return level
-    return float(np.interp(level, np.linspace(0, 1, len(calibration)), calibration))
+        return coverage
+    return float(np.interp(coverage, np.linspace(0, 1, len(calibration)), calibration))
+
+
+def _random_ranks(probs: np.ndarray, bins: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The probability below a random point of each row's bin: uniform, if the model is right."""
+    rows = np.arange(len(bins))
+    return probs.cumsum(axis=1)[rows, bins] - rng.random(len(bins)) * probs[rows, bins]

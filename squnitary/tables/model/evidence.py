@@ -3,20 +3,27 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.columns.inference import require_column
 from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
+from squnitary.tables.columns.names import require_column
+from squnitary.tables.notes import listed
 
 MAX_CELLS = 100_000_000  # drawn at once
 MAX_RANGES = 6  # each may triple the number of boxes
 _BLOCK_ROWS = 256  # every batch has this size, so that a query compiles once
-_NARROW = 1e-8  # a range with less probability than this counts as a point
+_NARROWEST_RANGE = 1e-8  # a range with less probability than this counts as a point
 
-Run = tuple[float, float, float]  # the first and the last state, and the share of each that counts
+
+class _Run(NamedTuple):
+    """Consecutive states, of each of which a condition covers the same fraction."""
+
+    first: float
+    last: float
+    fraction: float = 1.0
 
 
 def variables(columns: Sequence[Column]) -> list[Categories | Numbers]:
@@ -35,8 +42,11 @@ def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 class Evidence:
     """Boxes of states. The probability of one is the circuit's, times exp(`log_factor`).
 
-    `states` is (boxes, variables), and NaN where a variable is not fixed. Such a variable runs from
-    `lower` to `upper`, if there are bounds.
+    Attributes:
+        states: (boxes, variables), with NaN where a variable is not fixed.
+        log_factor: (boxes,).
+        lower: (boxes, variables), the first state of a variable that is not fixed, or None.
+        upper: Its last state, likewise.
     """
 
     states: np.ndarray
@@ -46,29 +56,47 @@ class Evidence:
 
     @classmethod
     def of_rows(cls, columns: Sequence[Column], frame: pd.DataFrame) -> Self:
-        """A box for each row."""
-        if absent := [c.name for c in variables(columns) if c.name not in frame.columns]:
-            raise ValueError(
-                f"The table has no column {absent[0]!r}, which the model needs. Rename or add it; "
-                f"it may be empty. The table has {', '.join(map(repr, frame.columns[:12]))}."
-            )
-        used = [c for c in columns if not isinstance(c, Ignored) and c.name in frame.columns]
-        encoded = {c.name: c.encode(frame.loc[:, c.name]) for c in used}
-        states = np.stack([encoded[c.name].states for c in variables(columns)], 1, dtype=np.float32)
-        return cls(states, np.sum([cells.log_factor for cells in encoded.values()], axis=0))
+        """A box for each row.
+
+        Raises:
+            ValueError: The frame lacks a variable's column, or a cell is of the wrong kind.
+        """
+        for column in variables(columns):
+            if column.name not in frame.columns:
+                raise ValueError(
+                    f"The table has no column {column.name!r}, which the model needs. Rename or "
+                    f"add it; it may be empty. The table has {listed(list(frame.columns))}."
+                )
+        encoded = {
+            column.name: column.encode(frame.loc[:, column.name])
+            for column in columns
+            if not isinstance(column, Ignored) and column.name in frame.columns
+        }
+        states = [encoded[column.name].states for column in variables(columns)]
+        log_factor = np.sum([cells.log_factor for cells in encoded.values()], axis=0)
+        return cls(np.stack(states, axis=1, dtype=np.float32), log_factor)
 
     @classmethod
     def of_conditions(cls, columns: Sequence[Column], given: Mapping[str, Any]) -> Self:
-        """Disjoint boxes that make up the conditions: a range covers its end bins only in part."""
+        """Disjoint boxes that make up the conditions: a range covers its end bins only in part.
+
+        Raises:
+            ValueError: A column is not modelled, it cannot meet its condition, or there are more
+                than `MAX_RANGES` ranges.
+        """
         runs = {name: _runs(modelled(columns, name), value) for name, value in given.items()}
-        if (ranges := sum(map(is_range, given.values()))) > MAX_RANGES:
+        ranges = sum(map(is_range, given.values()))
+        if ranges > MAX_RANGES:
             raise ValueError(f"There are {ranges} ranges, and the limit is {MAX_RANGES}.")
-        choices = [runs.get(c.name, [(-np.inf, np.inf, 1.0)]) for c in variables(columns)]
-        lower, upper, shares = np.array(list(itertools.product(*choices))).transpose(2, 0, 1)
-        lower, upper = lower.astype(np.float32), upper.astype(np.float32)
-        if ranges:
-            return cls(np.full_like(lower, np.nan), np.log(shares).sum(axis=1), lower, upper)
-        return cls(np.where(lower == upper, lower, np.nan), np.zeros(1))
+        all_states = [_Run(-np.inf, np.inf)]
+        choices = [runs.get(column.name, all_states) for column in variables(columns)]
+        boxes = np.array(list(itertools.product(*choices)))  # (boxes, variables, fields of a run)
+        lower = boxes[..., 0].astype(np.float32)
+        upper = boxes[..., 1].astype(np.float32)
+        if not ranges:
+            # Without bounds, the query uses the same compiled program as rows with holes do.
+            return cls(np.where(lower == upper, lower, np.nan), np.zeros(1))
+        return cls(np.full_like(lower, np.nan), np.log(boxes[..., 2]).sum(axis=1), lower, upper)
 
     def __len__(self) -> int:
         return len(self.states)
@@ -79,10 +107,12 @@ class Evidence:
 
     @property
     def bounds(self) -> dict[str, Any]:
+        """`lower` and `upper` as the keyword arguments of a query, if there are any."""
         return {} if self.lower is None else {"lower": self.lower, "upper": self.upper}
 
 
 def modelled(columns: Sequence[Column], name: str) -> Categories | Numbers:
+    """The column of this name. Raises a ValueError if there is none, or it is left out."""
     require_column(name, [column.name for column in columns])
     column = next(column for column in columns if column.name == name)
     if isinstance(column, Ignored):
@@ -90,49 +120,64 @@ def modelled(columns: Sequence[Column], name: str) -> Categories | Numbers:
     return column
 
 
-def is_range(value: Any) -> bool:
-    return isinstance(value, tuple | list)
+def is_range(condition: Any) -> bool:
+    """Whether a condition is a (low, high) pair, and not a value."""
+    return isinstance(condition, tuple | list)
 
 
-def parse_range(column: Numbers, value: Any) -> tuple[float, float]:
-    """A (low, high) pair in the column's unit. An end that is None is open."""
-    if len(value) != 2:
-        raise ValueError(f"A range for {column.name!r} is (low, high), not {value!r}.")
-    low, high = (
-        default if end is None or end == default else column.parse(_cell(column, end))[0]
-        for end, default in zip(value, (-np.inf, np.inf), strict=True)
-    )
+def parse_range(column: Numbers, condition: Any) -> tuple[float, float]:
+    """A (low, high) pair in the column's unit. An end that is None is open.
+
+    Raises:
+        ValueError: It is not a pair of the column's kind, or no value lies in it.
+    """
+    if len(condition) != 2:
+        raise ValueError(f"A range for {column.name!r} is (low, high), not {condition!r}.")
+    low = _parse_end(column, condition[0], -np.inf)
+    high = _parse_end(column, condition[1], np.inf)
     if column.transform.integer:
-        low, high = np.ceil(low), np.floor(high)
+        low = np.ceil(low)
+        high = np.floor(high)
     if not low <= high:
-        raise ValueError(f"No value of {column.name!r} lies from {value[0]} to {value[1]}.")
+        raise ValueError(f"No value of {column.name!r} lies from {condition[0]} to {condition[1]}.")
     return float(low), float(high)
 
 
-def range_levels(column: Numbers, value: Any) -> tuple[float, float]:
-    """The levels of the column's transform between which a range lies."""
-    low, high = np.array(parse_range(column, value))[:, None]
-    lower, upper = np.clip(column.transform.interval(low, high), 0, 1)[:, 0].tolist()
-    return (lower, upper) if upper - lower > _NARROW else (lower, lower)
+def range_levels(column: Numbers, condition: Any) -> tuple[float, float]:
+    """The levels of the column's transform between which a range lies. Equal for a point."""
+    low, high = parse_range(column, condition)
+    levels = column.transform.interval(np.array([low]), np.array([high]))
+    lower, upper = np.clip(levels, 0, 1)[:, 0].tolist()
+    return (lower, upper) if upper - lower > _NARROWEST_RANGE else (lower, lower)
 
 
-def _runs(column: Categories | Numbers, value: Any) -> list[Run]:
-    if not is_range(value):
-        state = _state(column, value)
-        return [(state, state, 1.0)]
+def _parse_end(column: Numbers, end: Any, open_end: float) -> float:
+    if end is None or end == open_end:
+        return open_end
+    return column.parse(_as_cell(column, end))[0]
+
+
+def _runs(column: Categories | Numbers, condition: Any) -> list[_Run]:
+    if not is_range(condition):
+        state = _state(column, condition)
+        return [_Run(state, state)]
     if isinstance(column, Categories):
         raise ValueError(f"Column {column.name!r} is {column.kind}: give it one value.")
-    lower, upper = range_levels(column, value)
+    lower, upper = range_levels(column, condition)
     if lower == upper:
         state = float(np.searchsorted(column.edges[1:-1], lower))
-        return [(state, state, 1.0)]
-    shares = np.diff(np.clip(column.edges, lower, upper)) / column.masses
-    runs = [list(run) for _, run in itertools.groupby(range(len(shares)), shares.__getitem__)]
-    return [(run[0], run[-1], shares[run[0]]) for run in runs if shares[run[0]] > 0]
+        return [_Run(state, state)]
+    fractions = np.diff(np.clip(column.edges, lower, upper)) / column.masses
+    runs = []
+    for fraction, group in itertools.groupby(range(column.states), fractions.__getitem__):
+        states = list(group)
+        if fraction > 0:
+            runs.append(_Run(states[0], states[-1], fraction))
+    return runs
 
 
 def _state(column: Categories | Numbers, value: Any) -> float:
-    cell = _cell(column, value)
+    cell = _as_cell(column, value)
     if cell.isna().any():
         raise ValueError(f"The condition on {column.name!r} has no value. Leave it out.")
     if isinstance(column, Categories) and np.isnan(column.parse(cell)[0]):
@@ -145,5 +190,6 @@ def _state(column: Categories | Numbers, value: Any) -> float:
     return float(column.encode(cell).states[0])
 
 
-def _cell(column: Column, value: Any) -> pd.Series:
+def _as_cell(column: Column, value: Any) -> pd.Series:
+    """A column of one cell. Its row is None, so that a message about it names no row."""
     return pd.Series([value], pd.Index([None], dtype=object), name=column.name, dtype=object)

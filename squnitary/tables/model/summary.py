@@ -1,51 +1,53 @@
 """A fitted table as text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from squnitary.circuit import Circuit, Input, Sum, check
 from squnitary.tables.columns.kinds import Column
-
-if TYPE_CHECKING:
-    from squnitary.tables.model.table import TableModel
+from squnitary.tables.model.table import TableModel
 
 
 def describe_columns(columns: Sequence[Column]) -> str:
+    """A line for each column: its name, its kind and its values."""
     names = [_printable(column.name) for column in columns]
-    room = min(max(map(len, names)), 32)
+    name_width = min(max(map(len, names)), 32)
     return "\n".join(
-        f"  {name:<{room}}  {column.kind:<11}  {column.describe()}"
+        f"  {name:<{name_width}}  {column.kind:<11}  {column.describe()}"
         for name, column in zip(names, columns, strict=True)
     )
 
 
-def describe_model(model: "TableModel") -> str:
+def describe_model(model: TableModel) -> str:
+    """What `squnitary inspect` prints: columns, tree, checks, plan and size."""
     components = model.mixture.components
-    first, names = components[0], [_printable(column.name) for column in model.variables]
-    shares = " ".join(f"{share:.3f}" for share in model.mixture.probabilities.tolist())
+    first = components[0]  # all have the same circuit
+    names = [_printable(column.name) for column in model.variables]
+    mixture_weights = " ".join(f"{p:.3f}" for p in model.mixture.probabilities.tolist())
     size = sum(weight.nbytes for component in components for weight in component.weights)
     sections = {
         "Columns": describe_columns(model.columns),
-        "Tree of each component, with widths": _tree(first.circuit, names),
+        "Tree of each component, with widths": _draw_tree(first.circuit, names),
         "Checks": str(check(first)),
         "Plan": str(first.plan),
         "Size": f"  {model!r}, {size:,} bytes of weights\n"
-        f"  Shares of the components, the independent one last: {shares}",
+        f"  Shares of the components, the independent one last: {mixture_weights}",
     }
     return "\n\n".join(f"{title}\n{text}" for title, text in sections.items())
 
 
-def _tree(circuit: Circuit, names: list[str]) -> str:
-    lines, pending = [], [(circuit.root, "  ", "  ")]
+def _draw_tree(circuit: Circuit, names: list[str]) -> str:
+    lines = []
+    # Each entry is a layer, the start of its own line, and the start of its descendants' lines.
+    pending = [(circuit.root, "  ", "  ")]
     while pending:
-        index, lead, indent = pending.pop()
+        index, prefix, indent = pending.pop()
         layer = circuit.layers[index]
         name = f" {names[layer.variable]}" if isinstance(layer, Input) else ""
-        lines.append(f"{lead}[{circuit.widths[index]}]{name}")
+        lines.append(f"{prefix}[{circuit.widths[index]}]{name}")
         if isinstance(layer, Sum):
             *others, last = circuit.layers[layer.inputs[0]].inputs
             pending.append((last, indent + "└─", indent + "  "))
-            pending += [(part, indent + "├─", indent + "│ ") for part in reversed(others)]
+            pending += [(child, indent + "├─", indent + "│ ") for child in reversed(others)]
     return "\n".join(lines)
 
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import msgspec
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from squnitary.bases import Categorical
-from squnitary.models import Mixture, files
-from squnitary.tables.columns.cells import filled
+from squnitary._checks import require_choice, require_integer
+from squnitary.models import Mixture
+from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.kinds import Categories, Column, Numbers
-from squnitary.tables.files.reading import with_text_names
+from squnitary.tables.columns.names import with_text_names
 from squnitary.tables.fitting import padding
-from squnitary.tables.model import inquiry, marginals
-from squnitary.tables.model.calibration import model_level
+from squnitary.tables.model import inquiry, marginals, storage
+from squnitary.tables.model.calibration import model_coverage
 from squnitary.tables.model.evidence import (
     MAX_CELLS,
     Evidence,
@@ -30,25 +29,22 @@ from squnitary.tables.model.evidence import (
     variables,
 )
 
-_VERSION = 1
-
-Reader = Callable[[Categories | Numbers, np.ndarray], np.ndarray]
-
-
-class _Metadata(msgspec.Struct):
-    version: int
-    columns: tuple[Column, ...]
-    missing: tuple[str, ...] | None = None
-    calibration: tuple[float, ...] | None = None
+# From a column and (holes, states) probabilities to an array with a row for each hole.
+Statistic = Callable[[Categories | Numbers, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TableModel:
-    """The joint distribution of a table's columns. Data frames are matched to it by column name.
+    """The joint distribution of a table's columns.
 
-    `given` maps a column to a value, or to a (low, high) range that includes its ends; None leaves
-    an end open. `missing` holds the spellings of a hole that the command line was told about.
-    `calibration` corrects the levels of `intervals`.
+    A data frame is matched to it by column name, and may have further columns. A method that takes
+    one raises a ValueError if it lacks a modelled column, or if a cell is of the wrong kind.
+
+    Attributes:
+        columns: A description of each column of the training table.
+        mixture: The distribution of the states of `variables`.
+        missing: The spellings of a hole that the command line was told about.
+        calibration: Corrects the levels of `intervals`.
     """
 
     columns: tuple[Column, ...]
@@ -57,100 +53,128 @@ class TableModel:
     calibration: tuple[float, ...] | None = None
 
     def log_prob(self, frame: pd.DataFrame) -> np.ndarray:
-        """The log probability or density of each row's observed cells, in the columns' units."""
+        """(rows,) the log probability or density of each row's observed cells, in their units."""
         evidence = Evidence.of_rows(self.columns, with_text_names(frame))
         return inquiry.log_probabilities(self._padded, evidence)
 
     def impute(
         self, frame: pd.DataFrame, method: Literal["mean", "median", "draw"] = "mean", seed: int = 0
     ) -> pd.DataFrame:
-        """A copy with its holes filled. "mean" and "median" give a category its likeliest label."""
-        if method not in ("mean", "median", "draw"):
-            raise ValueError(f"method must be 'mean', 'median' or 'draw', not {method!r}.")
+        """A copy of `frame` with the holes of its modelled columns filled.
+
+        Args:
+            frame: The rows. Each column keeps its type if that can hold the new values.
+            method: "mean" and "median" give each hole that statistic, or its likeliest label,
+                given the rest of its row. "draw" draws the holes of a row jointly.
+            seed: Fixes the draws.
+        """
+        require_choice("method", method, ("mean", "median", "draw"))
         result = with_text_names(frame).copy()
         holes = result.isna()
         if method == "draw":
-            evidence, rows = self._incomplete(result)
-            rng = np.random.default_rng(seed)
-            drawn = self._decode(inquiry.complete(self._padded, evidence[rows], rng), {}, rng)
-            names = [column.name for column in self.variables]
-            values = {name: drawn.loc[holes[name].to_numpy()[rows], name] for name in names}
+            fillings = self._draw_holes(result, np.random.default_rng(seed))
         else:
-            guesses = self._per_hole(result, lambda c, p: marginals.best_guess(c, p, method))
-            values = {c.name: c.decode(found) for c, found in guesses}
+            fillings = self._guess_holes(result, method)
         for column in self.columns:
-            if isinstance(column, Categories) and column.kind == "constant":
-                count = np.count_nonzero(holes[column.name]) if column.name in holes else 0
-                values[column.name] = column.decode(np.zeros(count, int))
-        for name, found in values.items():
-            if len(found):
-                result[name] = filled(result.loc[:, name], holes[name].to_numpy(), found)
+            if column.kind == "constant" and column.name in holes:
+                count = np.count_nonzero(holes[column.name])
+                fillings[column.name] = column.decode(np.zeros(count, int))
+        for name, values in fillings.items():
+            if len(values):
+                result[name] = filled(result.loc[:, name], holes[name].to_numpy(), values)
         return result.set_axis(frame.columns, axis=1)
 
     def intervals(self, frame: pd.DataFrame, level: float = 0.9) -> pd.DataFrame:
-        """How sure each imputation is. Observed cells, and columns without holes, are left out.
+        """How sure each imputation is.
 
-        An ordered column gives NAME_low and NAME_high, a central interval whose probability is
-        `level`, or as near to it as whole numbers and spikes allow.
-        Any other gives NAME_probability, that of its likeliest label.
+        Args:
+            frame: The rows.
+            level: The probability of each interval, or as near to it as integers and spikes allow.
+
+        Returns:
+            A frame with the same index, empty at observed cells. An ordered column with holes gives
+            NAME_low and NAME_high, a central interval. Any other gives NAME_probability, that of
+            its likeliest label.
+
+        Raises:
+            ValueError: `level` is not between 0 and 1.
         """
         if not 0 < level < 1:
             raise ValueError(f"The level of an interval lies between 0 and 1, not {level!r}.")
-        taken = model_level(self.calibration, level)
+        coverage = model_coverage(self.calibration, level)
 
-        def read(column: Categories | Numbers, probs: np.ndarray) -> np.ndarray:
+        def certainty(column: Categories | Numbers, probs: np.ndarray) -> np.ndarray:
             if isinstance(column, Categories):
                 return marginals.label_probabilities(column, probs).max(axis=1)
-            return np.stack(marginals.Histogram(column, probs).interval(taken), axis=1)
+            return np.stack(marginals.Histogram(column, probs).interval(coverage), axis=1)
 
-        frame, parts = with_text_names(frame), {}
-        for column, found in self._per_hole(frame, read):
+        frame = with_text_names(frame)
+        result = {}
+        for column, certainties in self._per_hole(frame, certainty):
             rows = np.flatnonzero(frame[column.name].isna())
             if isinstance(column, Categories):
-                parts[f"{column.name}_probability"] = pd.Series(found.round(6), rows)
-            else:
-                for end, values in zip(("low", "high"), found.T, strict=True):
-                    cells = column.decode(values).set_axis(rows)
-                    whole = column.kind == "integer"
-                    parts[f"{column.name}_{end}"] = cells.astype("Int64") if whole else cells
-        return pd.DataFrame(parts, index=pd.RangeIndex(len(frame))).set_axis(frame.index)
+                result[f"{column.name}_probability"] = pd.Series(certainties.round(6), rows)
+                continue
+            for end, values in zip(("low", "high"), certainties.T, strict=True):
+                cells = column.decode(values).set_axis(rows)
+                if cells.dtype.kind == "i":  # the empty cells would turn plain integers into floats
+                    cells = cells.astype("Int64")
+                result[f"{column.name}_{end}"] = cells
+        return pd.DataFrame(result, index=pd.RangeIndex(len(frame))).set_axis(frame.index)
 
     def sample(self, n: int, given: Mapping[str, Any] | None = None, seed: int = 0) -> pd.DataFrame:
-        """`n` independent rows from the exact conditional distribution."""
-        most, given = MAX_CELLS // len(self.columns), given or {}
-        if not 0 <= n <= most:
-            raise ValueError(f"The number of rows must be from 0 to {most:,}, not {n!r}.")
-        boxes, rng = Evidence.of_conditions(self.columns, given), np.random.default_rng(seed)
-        drawn = self._decode(inquiry.sample(self._padded, boxes, n, rng), given, rng)
-        for name, value in given.items():
-            drawn[name] = _held_to(modelled(self.columns, name), drawn[name], value)
+        """Independent rows, without the columns that are not modelled.
+
+        Args:
+            n: How many.
+            given: Maps a column to a value, or to a (low, high) range that includes its ends.
+                None leaves an end open.
+            seed: Fixes the draws.
+
+        Raises:
+            ValueError: `n` is too large, or a column cannot meet its condition.
+        """
+        n = require_integer("The number of rows", n, 0, MAX_CELLS // len(self.columns))
+        given = given or {}
+        boxes = Evidence.of_conditions(self.columns, given)
+        rng = np.random.default_rng(seed)
+        drawn = self._draw_cells(inquiry.sample(self._padded, boxes, n, rng), given, rng)
+        for name, condition in given.items():
+            drawn[name] = _meeting_condition(modelled(self.columns, name), drawn[name], condition)
         return drawn
 
     def query(self, name: str, given: Mapping[str, Any] | None = None) -> pd.Series:
-        """One column's distribution: each label's probability, or its mean, sd and quantiles."""
-        column, given = modelled(self.columns, name), given or {}
+        """One column's distribution: each label's probability, or its mean, sd and quantiles.
+
+        Args:
+            name: The column.
+            given: Conditions, as in `sample`. The column itself may be given a range.
+
+        Raises:
+            ValueError: The column is not modelled, or a column cannot meet its condition.
+        """
+        column = modelled(self.columns, name)
+        given = given or {}
         if name in given and not is_range(given[name]):
             raise ValueError(f"Column {name!r} is both asked for and given.")
-        evidence = Evidence.of_conditions(self.columns, given)
+        boxes = Evidence.of_conditions(self.columns, given)
         if isinstance(column, Categories) and column.kind == "constant":
             return pd.Series(1.0, pd.Index(column.labels, name=name), name="probability")
-        levels = _levels(column, given)
+        levels = _allowed_levels(column, given)
         if levels[0] == levels[1]:
             raise ValueError(f"The range given for {name!r} is too narrow to ask about.")
-        posterior = self._padded.posterior(evidence.states, **evidence.bounds)
-        shares = softmax(np.asarray(posterior.log_evidence) + evidence.log_factor)
-        probs = shares[None] @ inquiry.probabilities(
-            posterior, self.variables.index(column), column.states
-        )
+        posterior = self._padded.posterior(boxes.states, **boxes.bounds)
+        box_weights = softmax(np.asarray(posterior.log_evidence) + boxes.log_factor)
+        box_probs = inquiry.probabilities(posterior, self.variables.index(column), column.states)
+        probs = box_weights[None] @ box_probs
         if isinstance(column, Categories):
             return marginals.describe_labels(column, probs)
         return marginals.describe_numbers(marginals.Histogram(column, probs, levels))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        metadata = msgspec.json.encode(
-            _Metadata(_VERSION, self.columns, self.missing, self.calibration)
-        )
-        files.save(self.mixture, path, metadata={"table": msgspec.json.decode(metadata)})
+        """Write a model file that `tables.load` opens, whole or not at all."""
+        metadata = storage.Metadata(storage.VERSION, self.columns, self.missing, self.calibration)
+        storage.write(path, self.mixture, metadata)
 
     @property
     def variables(self) -> list[Categories | Numbers]:
@@ -168,71 +192,82 @@ class TableModel:
     def _padded(self) -> Mixture:
         return padding.pad_mixture(self.mixture)
 
-    def _incomplete(self, frame: pd.DataFrame) -> tuple[Evidence, np.ndarray]:
+    def _holes(self, frame: pd.DataFrame) -> np.ndarray:
+        """(rows, variables) booleans."""
+        return frame[[column.name for column in self.variables]].isna().to_numpy()
+
+    def _draw_holes(self, frame: pd.DataFrame, rng: np.random.Generator) -> dict[str, pd.Series]:
         evidence = Evidence.of_rows(self.columns, frame)
-        return evidence, np.flatnonzero(frame[[c.name for c in self.variables]].isna().any(axis=1))
+        holes = self._holes(frame)
+        rows = np.flatnonzero(holes.any(axis=1))
+        drawn = self._draw_cells(inquiry.complete(self._padded, evidence[rows], rng), {}, rng)
+        return {
+            column.name: drawn.loc[holes[rows, variable], column.name]
+            for variable, column in enumerate(self.variables)
+        }
 
-    def _per_hole(self, frame: pd.DataFrame, read: Reader) -> list[tuple[Any, np.ndarray]]:
-        """For each column with holes, what `read` makes of the posterior of each hole."""
-        evidence, incomplete = self._incomplete(frame)
+    def _guess_holes(self, frame: pd.DataFrame, method: str) -> dict[str, pd.Series]:
+        def guess(column: Categories | Numbers, probs: np.ndarray) -> np.ndarray:
+            return marginals.best_guess(column, probs, method)
+
+        guesses = self._per_hole(frame, guess)
+        return {column.name: column.decode(values) for column, values in guesses}
+
+    def _per_hole(self, frame: pd.DataFrame, statistic: Statistic) -> list[tuple[Any, np.ndarray]]:
+        """Each column with holes, and the statistic of the posterior of each of its holes."""
+        evidence = Evidence.of_rows(self.columns, frame)
+        holes = self._holes(frame)
         columns = self.variables
-        holes = frame[[column.name for column in columns]].isna().to_numpy()
-        found: dict[int, list[np.ndarray]] = {}
-        for rows, batch in blocks(incomplete):
+        parts: dict[int, list[np.ndarray]] = {}
+        for rows, batch in blocks(np.flatnonzero(holes.any(axis=1))):
             posterior = self._padded.posterior(evidence.states[batch])
-            for v in np.flatnonzero(holes[rows].any(axis=0)).tolist():
-                probs = inquiry.probabilities(posterior, v, columns[v].states)[: len(rows)]
-                found.setdefault(v, []).append(read(columns[v], probs[holes[rows, v]]))
-        return [(columns[v], np.concatenate(found[v])) for v in sorted(found)]
+            for variable in np.flatnonzero(holes[rows].any(axis=0)).tolist():
+                column = columns[variable]
+                probs = inquiry.probabilities(posterior, variable, column.states)[: len(rows)]
+                of_holes = statistic(column, probs[holes[rows, variable]])
+                parts.setdefault(variable, []).append(of_holes)
+        return [(columns[variable], np.concatenate(parts[variable])) for variable in sorted(parts)]
 
-    def _decode(
+    def _draw_cells(
         self, states: np.ndarray, given: Mapping[str, Any], rng: np.random.Generator
     ) -> pd.DataFrame:
-        """A value drawn from within each state."""
-        by_name = dict(zip((column.name for column in self.variables), states.T, strict=True))
+        """A value from within each of (rows, variables) states."""
+        states_of = dict(zip((column.name for column in self.variables), states.T, strict=True))
+        only_state = np.zeros(len(states))  # of a constant column, which has no variable
         drawn = {}
         for column in self.columns:
-            found = by_name.get(column.name, np.zeros(len(states)))
+            own = states_of.get(column.name, only_state)
             if isinstance(column, Numbers):
-                drawn[column.name] = column.draw(found, rng, _levels(column, given))
+                drawn[column.name] = column.draw(own, rng, _allowed_levels(column, given))
             elif isinstance(column, Categories):
-                drawn[column.name] = column.draw(found, rng)
+                drawn[column.name] = column.draw(own, rng)
         return pd.DataFrame(drawn)
 
 
-def _levels(column: Categories | Numbers, given: Mapping[str, Any]) -> tuple[float, float]:
-    value = given.get(column.name)
-    return (
-        range_levels(column, value) if isinstance(column, Numbers) and is_range(value) else (0, 1)
-    )
+def _allowed_levels(column: Categories | Numbers, given: Mapping[str, Any]) -> tuple[float, float]:
+    condition = given.get(column.name)
+    if isinstance(column, Numbers) and is_range(condition):
+        return range_levels(column, condition)
+    return (0, 1)
 
 
-def _held_to(column: Categories | Numbers, cells: Any, value: Any) -> pd.Series:
+def _meeting_condition(column: Categories | Numbers, cells: Any, condition: Any) -> pd.Series:
     """Drawn cells that meet their condition exactly, whatever rounding has done to them."""
-    if isinstance(column, Numbers) and is_range(value):
-        ends = parse_range(column, value)
-        held = column.decode(np.clip(column.parse(cells), *ends))
-        return held.clip(*ends) if column.kind == "continuous" else held
-    parsed = column.parse(pd.Series([value], dtype=object)).repeat(len(cells))
+    if isinstance(column, Numbers) and is_range(condition):
+        ends = parse_range(column, condition)
+        inside = column.decode(np.clip(column.parse(cells), *ends))
+        return inside.clip(*ends) if column.kind == "continuous" else inside
+    values = column.parse(pd.Series([condition], dtype=object)).repeat(len(cells))
     if column.kind == "continuous":
-        return pd.Series(parsed)
-    return column.decode(parsed.astype(int) if isinstance(column, Categories) else parsed)
+        return pd.Series(values)
+    return column.decode(values.astype(int) if isinstance(column, Categories) else values)
 
 
 def load(path: str | os.PathLike[str]) -> TableModel:
-    """Open a file that `squnitary fit` or `TableModel.save` wrote."""
-    mixture, metadata = files.read(path)
-    table = metadata.get("table") if isinstance(metadata, dict) else None
-    if not isinstance(table, dict) or not isinstance(mixture, Mixture):
-        raise ValueError(f"{path} holds a circuit, but no table's columns. Open it with sq.load.")
-    if table.get("version") != _VERSION:
-        raise ValueError(f"{path} describes its columns in a newer format. Upgrade squnitary.")
-    try:
-        stored = msgspec.convert(table, _Metadata)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"The column descriptions in {path} are damaged: {error}.") from error
-    bases = tuple(Categorical(column.states) for column in variables(stored.columns))
-    circuit, *others = {component.circuit for component in mixture.components}
-    if others or circuit.bases != bases or not padding.is_tree(circuit):
-        raise ValueError(f"The columns in {path} do not match its circuit. Fit the model again.")
-    return TableModel(stored.columns, mixture, stored.missing, stored.calibration)
+    """Open a file that `squnitary fit` or `TableModel.save` wrote.
+
+    Raises:
+        ValueError: The file is not a table's model, is damaged, or is from a later release.
+    """
+    mixture, metadata = storage.read(path)
+    return TableModel(metadata.columns, mixture, metadata.missing, metadata.calibration)

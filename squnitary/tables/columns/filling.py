@@ -1,0 +1,55 @@
+"""Putting values into the holes of a pandas column, without changing its type."""
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from squnitary.tables.columns.cells import as_numbers, as_truths, is_numeric
+
+
+def filled(cells: pd.Series, holes: np.ndarray, values: pd.Series) -> pd.Series:
+    """`cells` with `values` in the holes. The type is kept if it can hold them.
+
+    Args:
+        cells: A column of any type.
+        holes: (rows,) booleans.
+        values: One for each hole, in the order of the rows.
+    """
+    if not holes.any():
+        return cells
+    categorical = isinstance(cells.dtype, pd.CategoricalDtype)
+    if categorical:
+        unseen = pd.Index(values.dropna().unique()).difference(cells.cat.categories)
+        cells = cells.cat.add_categories(unseen)
+    elif types.is_datetime64_any_dtype(cells.dtype):
+        values = pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)
+    elif holes.all():
+        pass  # the type of an empty column says nothing about what belongs in it
+    elif is_numeric(cells):
+        cells, values = _as_common_numbers(cells, values)
+    elif types.infer_dtype(cells) == "string":
+        values = values.astype(str)
+    elif types.infer_dtype(cells) == "date":
+        values = pd.to_datetime(values).dt.date
+
+    # Objects carry large integers through unchanged, where floats would round them.
+    merged = cells.to_numpy(object, copy=True)
+    merged[holes] = values.to_numpy(object)
+    result = pd.Series(merged, cells.index, name=cells.name, dtype=object)
+    if holes.all() and not categorical:
+        return result.infer_objects()
+    try:
+        return result.astype(cells.dtype)
+    except (TypeError, ValueError, OverflowError):
+        return result.infer_objects()
+
+
+def _as_common_numbers(cells: pd.Series, values: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """The values as numbers, and the cells widened to floats if a value has a fraction."""
+    numbers = as_numbers(values)
+    values = pd.Series(np.where(np.isnan(numbers), as_truths(values), numbers))
+    if types.is_bool_dtype(cells.dtype) and values.isin((0, 1)).all():
+        return cells, values.astype(bool)
+    if not types.is_float_dtype(cells.dtype) and np.any(values % 1 > 0):
+        return cells.astype("Float64"), values
+    return cells, values

@@ -1,0 +1,47 @@
+"""A table's model file: an ordinary model file whose metadata describes the columns."""
+
+import os
+
+import msgspec
+
+from squnitary.bases import Categorical
+from squnitary.models import Mixture, files
+from squnitary.tables.columns.kinds import Column
+from squnitary.tables.fitting import padding
+from squnitary.tables.model.evidence import variables
+
+VERSION = 1
+
+
+class Metadata(msgspec.Struct):
+    """The fields of a `TableModel` but for its mixture, and the version of their format."""
+
+    version: int
+    columns: tuple[Column, ...]
+    missing: tuple[str, ...] | None = None
+    calibration: tuple[float, ...] | None = None
+
+
+def write(path: str | os.PathLike[str], mixture: Mixture, metadata: Metadata) -> None:
+    """Write the file, whole or not at all."""
+    as_json = msgspec.json.decode(msgspec.json.encode(metadata))
+    files.save(mixture, path, metadata={"table": as_json})
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Mixture, Metadata]:
+    """Read the file. Raises a ValueError unless it is a sound table model of a known version."""
+    mixture, all_metadata = files.read(path)
+    table = all_metadata.get("table") if isinstance(all_metadata, dict) else None
+    if not isinstance(table, dict) or not isinstance(mixture, Mixture):
+        raise ValueError(f"{path} holds a circuit, but no table's columns. Open it with sq.load.")
+    if table.get("version") != VERSION:
+        raise ValueError(f"{path} describes its columns in a newer format. Upgrade squnitary.")
+    try:
+        metadata = msgspec.convert(table, Metadata)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"The column descriptions in {path} are damaged: {error}.") from error
+    bases = tuple(Categorical(column.states) for column in variables(metadata.columns))
+    circuit, *others = {component.circuit for component in mixture.components}
+    if others or circuit.bases != bases or not padding.is_tree(circuit):
+        raise ValueError(f"The columns in {path} do not match its circuit. Fit the model again.")
+    return mixture, metadata
