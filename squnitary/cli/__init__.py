@@ -11,12 +11,20 @@ from squnitary.cli import tables, train
 
 __all__ = ["main"]
 
-INTERRUPTED = 130  # the statuses of a process that SIGINT or SIGPIPE ended
+# The statuses that a shell gives a process which SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A user's error becomes a line on stderr."""
+    """Run a command. A user's error becomes one line on stderr.
+
+    Args:
+        arguments: The words after `squnitary`. By default those of this process.
+
+    Returns:
+        The exit status.
+    """
     try:
         return _run(arguments)
     except KeyboardInterrupt:
@@ -43,10 +51,12 @@ def _run(arguments: Sequence[str] | None) -> int:
             options.overrides = [*options.overrides, *rest]
         return options.run(options) or 0
     finally:
-        sys.stdout.flush()
+        sys.stdout.flush()  # a closed pipe must fail here, where `main` handles it
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong argument in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
 

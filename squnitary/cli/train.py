@@ -1,10 +1,14 @@
 """`squnitary train`: run a YAML experiment."""
 
 import argparse
+import io
+import sys
+from pathlib import Path
 from typing import Any
 
 
 def register(commands: Any) -> None:
+    """Add the command to `commands`, the result of argparse's `add_subparsers`."""
     parser = commands.add_parser(
         "train",
         help="run an experiment described in YAML",
@@ -23,8 +27,11 @@ def register(commands: Any) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     from squnitary import experiments
+    from squnitary.experiments import folder
 
     config = experiments.load(options.config, options.overrides)
+    # Running resolved.yaml is how a run is repeated, so that one file may be rewritten.
+    folder.require_not_written("The configuration", Path(options.config), config, folder.RESULTS)
     experiments.use_compilation_cache()
     metrics = experiments.run(config, restart=options.restart)
     print(
@@ -34,6 +41,8 @@ def _train(options: argparse.Namespace) -> None:
     for part in ("train", "validation", "test"):
         if metrics[part]:
             print(f"{part:<11}{_describe(metrics[part])}")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a path's letters
     print(f"The model, metrics and learning curve are in {config.output}")
 
 

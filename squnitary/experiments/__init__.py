@@ -1,25 +1,9 @@
 """Experiments described in YAML: `run(load("configs/digits.yaml"))`.
 
-Reading a configuration does not import JAX, so that a mistake in one is reported at once.
+The names are listed in __init__.pyi, and imported on first use. Reading a configuration thus does
+not import JAX, and a mistake in one is reported at once.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from squnitary.experiments.cache import use_compilation_cache
-from squnitary.experiments.config import Config, Data
-from squnitary.experiments.reader import load
-
-if TYPE_CHECKING:
-    from squnitary.experiments.datasets import load_dataset
-    from squnitary.experiments.runner import run
-
-__all__ = ["Config", "Data", "load", "load_dataset", "run", "use_compilation_cache"]
-
-_HOMES = {"load_dataset": "datasets", "run": "runner"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -13,11 +13,21 @@ SPLITS = ("train", "validation", "test")
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_UNPACKED_BYTES = 2**34
 
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tokenize.TokenError)
+_DAMAGED_FILE_ERRORS = (
+    EOFError,
+    zlib.error,
+    gzip.BadGzipFile,
+    zipfile.BadZipFile,
+    tokenize.TokenError,
+)
 
 
 def read_splits(path: Path) -> dict[str, np.ndarray]:
-    """The "train" array of a file or a folder, and any "validation" and "test" arrays."""
+    """The "train" array of a file or a folder, and any "validation" and "test" arrays.
+
+    Raises:
+        ValueError: The file is damaged, too large when unpacked, or in another format.
+    """
     if path.is_dir():
         return _read_folder(path)
     try:
@@ -28,7 +38,7 @@ def read_splits(path: Path) -> dict[str, np.ndarray]:
                 return _read_npz(path)
             case _:
                 return {"train": _read_idx(path)}
-    except _DAMAGE as error:
+    except _DAMAGED_FILE_ERRORS as error:
         raise ValueError(f"{path} is damaged, or not what its name says: {error}.") from None
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
@@ -48,8 +58,11 @@ def _read_folder(folder: Path) -> dict[str, np.ndarray]:
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-        names = {name: split for split in SPLITS for name in (split, f"x_{split}")}
-        chosen = {names[name.lower()]: entries[name] for name in entries if name.lower() in names}
+        chosen = {}
+        for name, entry in entries.items():
+            split = name.lower().removeprefix("x_")  # Keras names them x_train and x_test
+            if split in SPLITS:
+                chosen[split] = entry
         if len(entries) == 1:
             chosen = {"train": next(iter(entries.values()))}
         if "train" not in chosen:
@@ -62,22 +75,26 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_idx(path: Path) -> np.ndarray:
+    """The header is two zero bytes, a type code, the number of axes and each axis's size."""
     packed = path.suffix.lower() == ".gz"
     with gzip.open(path) if packed else path.open("rb") as file:
         magic = file.read(4)
+        if magic[:2] == b"\x1f\x8b":
+            raise ValueError("it is gzipped, so add .gz to its name")
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES or not magic[3]:
-            hint = "it is gzipped, so add .gz to its name" if magic[:2] == b"\x1f\x8b" else None
-            raise ValueError(hint or "it is not an IDX file, nor named .npy or .npz")
+            raise ValueError("it is not an IDX file, nor named .npy or .npz")
         sizes = file.read(4 * magic[3])
         if len(sizes) < 4 * magic[3]:
             raise ValueError("it ends inside its header")
-        shape, dtype = tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(IDX_TYPES[magic[2]])
-        expected, offset = math.prod(shape) * dtype.itemsize, file.tell()
+        shape = tuple(np.frombuffer(sizes, ">u4").tolist())
+        dtype = np.dtype(IDX_TYPES[magic[2]])
+        expected = math.prod(shape) * dtype.itemsize
         if packed:
             _require_unpackable(expected)
+            # One byte more than expected shows whether the file is too long.
             body = np.frombuffer(file.read(expected + 1), np.uint8)
         else:
-            body = np.memmap(path, np.uint8, "r")[offset:]
+            body = np.memmap(path, np.uint8, "r")[file.tell() :]
     if len(body) != expected:
         amount = "fewer" if len(body) < expected else "more"
         raise ValueError(f"it has {amount} values than its header's shape, {shape}")

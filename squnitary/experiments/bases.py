@@ -12,11 +12,12 @@ from squnitary.experiments import config
 from squnitary.experiments.datasets import Dataset
 from squnitary.training.rows import Rows
 
-MARGIN = 0.1  # an interval passes the data's range by this share of it at each end
+MARGIN = 0.1  # an interval passes the data's range by this fraction of it at each end
 MAX_INFERRED_STATES = 2**16
 
 
 def make_bases(given: config.Basis | list[config.Basis], data: Dataset) -> list[bases.Basis]:
+    """One basis for each variable. A single given basis is measured on all columns together."""
     if not isinstance(given, list):
         return [_basis(given, _Columns(data, slice(None)))] * data.num_variables
     if len(given) != data.num_variables:
@@ -29,12 +30,16 @@ def make_bases(given: config.Basis | list[config.Basis], data: Dataset) -> list[
 
 @dataclass(frozen=True)
 class _Columns:
-    """The values of some columns, pooled. Limits cover the validation rows, shapes do not."""
+    """The values of some columns, pooled.
+
+    Limits cover the validation rows too, which must have a likelihood. Histograms do not.
+    """
 
     data: Dataset
     columns: slice
 
     def values(self, *parts: Rows | None) -> Iterator[np.ndarray]:
+        """The finite values of these columns, a block at a time."""
         for part in filter(None, parts):
             for block in Rows(part.source[:, self.columns], part.index, part.name).blocks():
                 values = block.read().astype(float)
@@ -42,9 +47,11 @@ class _Columns:
 
     @cached_property
     def limits(self) -> tuple[float, float]:
-        low, high = math.inf, -math.inf
+        low = math.inf
+        high = -math.inf
         for values in self.values(self.data.train, self.data.validation):
-            low, high = values.min(initial=low), values.max(initial=high)
+            low = values.min(initial=low)
+            high = values.max(initial=high)
         if low > high:
             raise ValueError("A basis has no observed value to take its range from. State it.")
         return float(low), float(high)
@@ -59,7 +66,7 @@ class _Columns:
         return states
 
     def histogram(self, states: int) -> tuple[float, ...]:
-        counts = np.ones(states)
+        counts = np.ones(states)  # a cosine basis needs a positive mass for each state
         for values in self.values(self.data.train):
             counts += np.bincount(values.clip(0, states - 1).astype(int), minlength=states)
         return tuple(counts.tolist())
@@ -69,15 +76,20 @@ class _Columns:
             return low, high
         least, most = self.limits
         margin = MARGIN * (most - least) or 1.0
-        return least - margin if low is None else low, most + margin if high is None else high
+        if low is None:
+            low = least - margin
+        if high is None:
+            high = most + margin
+        return low, high
 
     def hermite(self, given: config.Hermite) -> bases.Hermite:
-        center, scale = given.center, given.scale
+        center = given.center
+        scale = given.scale
         if center is None:
             center = sum(self.limits) / 2
         if scale is None:  # the last function turns at √(2 size − 1), and decays beyond
-            reach = max(abs(limit - center) for limit in self.limits) or 1.0
-            scale = reach / math.sqrt(2 * given.size - 1)
+            radius = max(abs(limit - center) for limit in self.limits) or 1.0
+            scale = radius / math.sqrt(2 * given.size - 1)
         return bases.Hermite(given.size, center, scale)
 
 

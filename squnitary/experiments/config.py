@@ -8,22 +8,37 @@ Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Seed = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
-Share = Annotated[float, Meta(ge=0, lt=1)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Width = Count | Annotated[list[Count], Meta(min_length=1)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    """A mapping in the YAML file. Unknown keys are refused."""
+
     pass
 
 
 class Data(Section, frozen=True):
+    """The `data` section: which rows to use, and how to split them.
+
+    Attributes:
+        name: A built-in or downloadable data set.
+        path: A .npy, .npz or IDX file, or a folder of IDX files. `name` or `path` is required.
+        test_path: A file of test rows.
+        shape: The height and width of images that are stored as flat rows.
+        rows: The size of a random subset, validation rows included.
+        validation: A count or a fraction of the training rows to hold out.
+        missing: The fraction of training and validation values to remove at random.
+        seed: Decides the subset, the validation rows and the removed values.
+    """
+
     name: Literal["digits", "mnist", "fashion_mnist", "rings", "spiral"] | None = None
     path: str | None = None
     test_path: str | None = None
     shape: tuple[Count, Count] | None = None
     rows: Count | None = None
-    validation: Natural | Share | None = None
-    missing: Share = 0.0
+    validation: Natural | Fraction | None = None
+    missing: Fraction = 0.0
     seed: Seed = 0
 
     def __post_init__(self) -> None:
@@ -151,7 +166,18 @@ class Mesh(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    """An experiment. It trains the new `model`, or the saved one that `start` names."""
+    """An experiment. It trains the new `model`, or the saved one that `start` names.
+
+    Attributes:
+        data: The rows.
+        model: A new model. None gives the defaults, unless there is a `start`.
+        start: A saved model, in place of `model`.
+        fit: Options of `sq.fit`.
+        mesh: The devices. None is the default device.
+        seed: Decides the weights and the order of the rows.
+        test: Whether to score the test rows at the end.
+        output: The folder to write.
+    """
 
     data: Data
     model: Model | None = None

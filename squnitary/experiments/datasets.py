@@ -15,9 +15,10 @@ from squnitary.training.rows import Rows
 
 @dataclass(frozen=True)
 class Dataset:
-    """`fit` and `score` take the parts as they are, and `part.read()` gives one as an array.
+    """Training, validation and test rows, each shaped (rows, variables).
 
-    `shape` is the height and width of images, and `states` a named set's number of grey levels.
+    `fit` and `score` take the parts as they are, and `part.read()` gives one as an array. `shape`
+    is the height and width of images, and `states` a named set's number of grey levels.
     """
 
     train: Rows
@@ -32,10 +33,17 @@ class Dataset:
 
 
 def load_dataset(data: Data) -> Dataset:
+    """Read, download or draw the rows that `data` describes, and split them.
+
+    Raises:
+        ValueError: A file cannot be read as rows, or has too few for the subset or the split.
+        OSError: A file is missing, or a download fails.
+    """
     arrays = _read(data)
     parts = {split: _flatten(array, split, arrays["train"]) for split, array in arrays.items()}
     rng = np.random.default_rng(data.seed)
-    train, validation = parts["train"], parts.get("validation")
+    train = parts["train"]
+    validation = parts.get("validation")
     if data.rows is not None:
         if data.rows > len(train):
             raise ValueError(f"data.rows is {data.rows}, but there are only {len(train)} rows.")
@@ -79,14 +87,14 @@ def _validation_rows(amount: float | None, rows: int) -> int:
     return count
 
 
-def _remove_values(rows: Rows, share: float, rng: np.random.Generator) -> Rows:
+def _remove_values(rows: Rows, fraction: float, rng: np.random.Generator) -> Rows:
     values = rows.read().astype(np.promote_types(rows.source.dtype, np.float32))
-    values[rng.random(values.shape, np.float32) < share] = np.nan
+    values[rng.random(values.shape, np.float32) < fraction] = np.nan
     return Rows.of(values, rows.name)
 
 
 def _image_shape(given: tuple[int, int] | None, row: tuple[int, ...]) -> tuple[int, int] | None:
     if given is not None and math.prod(given) != math.prod(row):
         raise ValueError(f"data.shape is {list(given)}, but a row has {math.prod(row)} values.")
-    sides = [side for side in row if side > 1]
+    sides = [side for side in row if side > 1]  # without the axis of a single channel
     return given or ((sides[0], sides[1]) if len(sides) == 2 else None)

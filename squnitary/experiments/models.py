@@ -14,7 +14,7 @@ from squnitary.training import defaults
 
 
 def new_model(given: config.Model, data: Dataset, key: jax.Array) -> sq.Model | sq.Mixture:
-    """A list of graphs gives a mixture."""
+    """Compile the `model` section for the data. A list of graphs gives a mixture."""
     assert given.graph is not None
     graphs = given.graph if isinstance(given.graph, list) else [given.graph]
     inputs = make_bases(given.basis, data)
@@ -29,13 +29,14 @@ def new_model(given: config.Model, data: Dataset, key: jax.Array) -> sq.Model | 
     if given.memory_limit is not None:
         options["memory_limit"] = given.memory_limit
     components = [
-        sq.compile(_graph(graph, data), inputs, key=part, **options)
-        for graph, part in zip(graphs, jax.random.split(key, len(graphs)), strict=True)
+        sq.compile(_graph(graph, data), inputs, key=subkey, **options)
+        for graph, subkey in zip(graphs, jax.random.split(key, len(graphs)), strict=True)
     ]
     return sq.Mixture(components) if isinstance(given.graph, list) else components[0]
 
 
 def saved_model(start: config.Start, key: jax.Array) -> sq.Model | sq.Mixture:
+    """Load the model of the `start` section, and widen it if the section says so."""
     model = cast(Any, sq.load(Path(start.path).expanduser()))
     if start.grow is None:
         return model

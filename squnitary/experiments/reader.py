@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, SequenceNode
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -16,10 +16,20 @@ from squnitary.files import replacing
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
+MAX_VALUES = 1_000_000  # keys and values, with every alias written out
 
 
 def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read an experiment. Each override is `dotted.key=value`, with the value in YAML."""
+    """Read an experiment.
+
+    Args:
+        path: The YAML file.
+        overrides: Each is `dotted.key=value`, with the value in YAML. Later ones win.
+
+    Raises:
+        ValueError: The YAML or a setting is invalid. The message names the line or the override.
+        OSError: The file cannot be read.
+    """
     path = Path(path)
     with path.open("rb") as file:
         text = file.read(MAX_BYTES + 1)
@@ -28,16 +38,18 @@ def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     try:
         config = _convert(text, path, overrides)
     except ValueError as error:
-        raise ValueError(f"{error}{_invisible(text)}") from None
+        raise ValueError(f"{error}{_whitespace_hint(text)}") from None
     return msgspec.structs.replace(config, output=config.output or f"runs/{path.stem}")
 
 
 def dump(config: Config, path: Path) -> None:
+    """Write an experiment as YAML that `load` reads back."""
     yaml = _yaml()
     yaml.default_flow_style = False
     yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
-    with replacing(path) as temporary:
-        yaml.dump(msgspec.to_builtins(config), temporary)
+    # ruamel.yaml writes UTF-8 to a binary file, but would open a path in the locale's encoding.
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        yaml.dump(msgspec.to_builtins(config), file)
 
 
 def _convert(text: bytes, path: Path, overrides: Sequence[str]) -> Config:
@@ -46,7 +58,7 @@ def _convert(text: bytes, path: Path, overrides: Sequence[str]) -> Config:
         raise ValueError(f"{path} must hold keys and values, such as `data: {{name: digits}}`.")
     changed: list[tuple[Place, str]] = []
     for override in overrides:
-        place, document = _apply(override, document)
+        place, document = _apply_override(override, document)
         changed.append((place, override))
     # A section whose keys are all commented out reads as null.
     document = {key: value for key, value in document.items() if (key, value) != ("fit", None)}
@@ -54,12 +66,14 @@ def _convert(text: bytes, path: Path, overrides: Sequence[str]) -> Config:
         return msgspec.convert(document, Config)
     except msgspec.ValidationError as error:
         place, problem = explain(error, document)
-        origin = _blame(place, changed) or f"{path}, line {_line(text, place)}"
+        origin = (
+            _responsible_override(place, changed) or f"{path}, line {_line_number(text, place)}"
+        )
         problem += "" if problem.endswith("?") else "."
         raise ValueError(": ".join(filter(None, [origin, dotted(place), problem]))) from None
 
 
-def _invisible(text: bytes) -> str:
+def _whitespace_hint(text: bytes) -> str:
     """A hint about the first blank that looks like a space and is none to YAML."""
     for number, line in enumerate(text.splitlines(), 1):
         content = line.partition(b"#")[0]
@@ -70,16 +84,43 @@ def _invisible(text: bytes) -> str:
     return ""
 
 
+class _BoundedConstructor(SafeConstructor):
+    """Refuses a document that aliases make too large: each line of merge keys can double it."""
+
+    def construct_document(self, node: Any) -> Any:
+        if _expanded_size(node, {}) > MAX_VALUES:
+            raise ValueError(
+                f"its aliases and merge keys expand to more than {MAX_VALUES:,} values"
+            )
+        return super().construct_document(node)
+
+
+def _expanded_size(node: Any, sizes: dict[int, int]) -> int:
+    """The nodes at and below `node`, counting each alias in full but visiting it once."""
+    if id(node) not in sizes:
+        sizes[id(node)] = MAX_VALUES  # seen only by an alias inside its own anchor
+        children = []
+        if isinstance(node, MappingNode):
+            children = [child for pair in node.value for child in pair]
+        elif isinstance(node, SequenceNode):
+            children = node.value
+        size = 1 + sum(_expanded_size(child, sizes) for child in children)
+        sizes[id(node)] = min(size, MAX_VALUES + 1)
+    return sizes[id(node)]
+
+
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _BoundedConstructor
     yaml.max_depth = MAX_DEPTH
     return yaml
 
 
 def _parse(text: bytes | str, origin: str) -> Any:
+    """The value of a file's bytes or of an override's text. Errors begin with `origin`."""
     try:
         return _yaml().load(text)
-    except MaxDepthExceededError:
+    except (MaxDepthExceededError, RecursionError):  # the second from a long chain of merges
         raise ValueError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -93,28 +134,31 @@ def _parse(text: bytes | str, origin: str) -> Any:
         raise ValueError(f"{origin}: invalid YAML: {error}.") from None
 
 
-def _apply(override: str, document: Any) -> tuple[Place, Any]:
+def _apply_override(override: str, document: Any) -> tuple[Place, Any]:
+    """The place that an override sets, and the document with it set."""
     key, equals, text = override.partition("=")
     place = tuple(int(step) if step.isdecimal() else step for step in key.strip().split("."))
     if not equals or "" in place or len(place) > MAX_DEPTH:
         raise ValueError(f"The override {override!r} must look like fit.epochs=10.")
-    return place, _with(document, place, _parse(text, f"override {override}"), override)
+    value = _parse(text, f"override {override}")
+    return place, _with_value(document, place, value, override)
 
 
-def _with(node: Any, place: Place, value: Any, override: str) -> Any:
+def _with_value(node: Any, place: Place, value: Any, override: str) -> Any:
     """A copy of `node` with the value at `place`. Aliases share nodes, so none is changed."""
     if not place:
         return value
-    step, rest = place[0], place[1:]
+    step = place[0]
+    rest = place[1:]
     if isinstance(node, list) and isinstance(step, int) and step < len(node):
-        return [*node[:step], _with(node[step], rest, value, override), *node[step + 1 :]]
+        return [*node[:step], _with_value(node[step], rest, value, override), *node[step + 1 :]]
     if isinstance(node, dict | None) and isinstance(step, str):
         node = node or {}
-        return {**node, step: _with(node.get(step), rest, value, override)}
+        return {**node, step: _with_value(node.get(step), rest, value, override)}
     raise ValueError(f"override {override}: there is no {step} to set. Override its parent whole.")
 
 
-def _blame(place: Place, changed: list[tuple[Place, str]]) -> str | None:
+def _responsible_override(place: Place, changed: list[tuple[Place, str]]) -> str | None:
     """The last override that wrote at, above or below `place`."""
     for written, override in reversed(changed):
         if place and written[: len(place)] == place[: len(written)]:
@@ -122,7 +166,7 @@ def _blame(place: Place, changed: list[tuple[Place, str]]) -> str | None:
     return None
 
 
-def _line(text: bytes, place: Place) -> int:
+def _line_number(text: bytes, place: Place) -> int:
     """The line of the key at `place`, or of the nearest one above it that the file spells out."""
     node = _yaml().compose(text)
     children: dict[str | int, Any]

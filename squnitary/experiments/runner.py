@@ -13,48 +13,43 @@ import squnitary as sq
 from squnitary.experiments import config, folder
 from squnitary.experiments.config import Config
 from squnitary.experiments.datasets import Dataset, load_dataset
+from squnitary.experiments.mesh import make_mesh, run_on_first_process
 from squnitary.experiments.models import new_model, saved_model
 from squnitary.training import Diverged, History, defaults, score, settings
 from squnitary.training.rows import stratify
 
 
 def run(experiment: Config, *, restart: bool = False) -> dict[str, Any]:
-    """Train, or resume from the output folder's checkpoint, and return the metrics it writes."""
-    mesh = _mesh(experiment.mesh)
+    """Train, or resume from the output folder's checkpoint, and write the results there.
+
+    Args:
+        experiment: The configuration, as `load` returns it.
+        restart: Remove the results that the output folder holds, and start again.
+
+    Returns:
+        The content of metrics.json.
+
+    Raises:
+        ValueError: The data and the model do not fit together, the output folder holds another
+            run, or the run would replace a file that it reads. Nothing has been written then.
+        squnitary.training.Diverged: The loss stopped being finite. The last good model is saved.
+    """
+    folder.require_inputs_kept(experiment)
+    mesh = make_mesh(experiment.mesh)
     data = load_dataset(experiment.data)
-    wide = experiment.model is not None and experiment.model.dtype in ("complex128", "float64")
-    with jax.enable_x64(True) if wide else contextlib.nullcontext():
-        experiment, model = _prepare(experiment, data)
-        output = Path(experiment.output or "runs/experiment").expanduser()
-        if jax.process_index() == 0:
-            folder.claim(output, experiment, restart)
-        model, history = _fit(experiment, model, data, mesh, output)
-        metrics = _metrics(experiment, model, history, data, mesh)
+    double = experiment.model is not None and experiment.model.dtype in ("complex128", "float64")
+    with jax.enable_x64(True) if double else contextlib.nullcontext():
+        resolved, model = _prepare(experiment, data)
+        output = folder.output_folder(resolved)
+        # No process may look for a checkpoint before a restart has removed the old one.
+        run_on_first_process(lambda: folder.claim(resolved, restart), f"start a run in {output}")
+        model, history = _fit(resolved, model, data, mesh, output)
+        metrics = _metrics(resolved, model, history, data, mesh)
         if jax.process_index() == 0:
             sq.save(model, output / folder.MODEL)
             folder.draw_curve(history, output / folder.CURVE)
             folder.write_metrics(metrics, output / folder.METRICS)
     return metrics
-
-
-def _mesh(given: config.Mesh | None) -> Mesh | None:
-    if given is None:
-        return None
-    if (cluster := given.distributed) is not None and not jax.distributed.is_initialized():
-        stated = None not in msgspec.structs.astuple(cluster)
-        jax.distributed.initialize(
-            cluster.coordinator,
-            cluster.processes,
-            cluster.process,
-            cluster_detection_method="deactivate" if stated else None,
-        )
-    needed, found = given.rows * given.folds, jax.device_count()
-    if needed > found or (needed < found and jax.process_count() > 1):
-        raise ValueError(
-            f"mesh.rows × mesh.folds is {needed}, but JAX sees {found} device(s). "
-            "Change the mesh, or on a CPU set JAX_NUM_CPU_DEVICES."
-        )
-    return jax.make_mesh((given.rows, given.folds), ("rows", "folds"))
 
 
 def _prepare(experiment: Config, data: Dataset) -> tuple[Config, sq.Model | sq.Mixture]:
@@ -63,21 +58,25 @@ def _prepare(experiment: Config, data: Dataset) -> tuple[Config, sq.Model | sq.M
     if experiment.start is not None:
         model = saved_model(experiment.start, key)
     else:
-        given = experiment.model or config.Model()
-        if given.graph is None:
-            given = replace(given, graph=config.QuadTree() if data.shape else config.BalancedTree())
-        experiment, model = replace(experiment, model=given), new_model(given, data, key)
+        section = experiment.model or config.Model()
+        if section.graph is None:
+            graph = config.QuadTree() if data.shape else config.BalancedTree()
+            section = replace(section, graph=graph)
+        experiment = replace(experiment, model=section)
+        model = new_model(section, data, key)
     if model.num_variables != data.num_variables:
         raise ValueError(
             f"The model has {model.num_variables} variables, but the data has {data.num_variables}."
         )
+    # Bad rows are refused now: before a restart removes the old run, and before hours of training.
     for part in filter(None, [data.train, data.validation, data.test if experiment.test else None]):
-        stratify(part, model)  # bad data is refused now, not after hours of training
+        stratify(part, model)
     fit = _resolve_fit(experiment.fit, model.unitary, len(data.train))
     return replace(experiment, fit=fit), model
 
 
 def _resolve_fit(fit: config.Fit, unitary: bool, rows: int) -> config.Fit:
+    """The `fit` section with the values that `sq.fit` would choose, for resolved.yaml."""
     chosen = settings.resolve(
         unitary=unitary,
         rows=rows,
@@ -117,7 +116,8 @@ def _fit(
 def _metrics(
     experiment: Config, model: Any, history: History, data: Dataset, mesh: Mesh | None
 ) -> dict[str, Any]:
-    last, test = history.epochs[-1], data.test if experiment.test else None
+    last = history.epochs[-1]
+    test = data.test if experiment.test else None
     return {
         "parameters": model.num_parameters,
         "seed": experiment.seed,

@@ -27,7 +27,7 @@ FILES = ("train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz")
 
 
 def named(name: str, rows: int | None) -> dict[str, np.ndarray]:
-    """`rows` is the number of training rows to draw for a synthetic set."""
+    """The arrays of a named set. A synthetic one draws `rows` training rows."""
     if name == "digits":
         return _digits()
     if name in DOWNLOADS:
@@ -72,6 +72,7 @@ def _rings(rows: int, rng: np.random.Generator) -> np.ndarray:
 
 def _spiral(rows: int, rng: np.random.Generator) -> np.ndarray:
     """Two and a half turns out to radius 3, about evenly dense along their length, 0.1 thick."""
+    # The length grows as the square of the angle, so a square root spreads the points evenly.
     along = np.sqrt(rng.uniform(size=rows))
     return _cartesian(3 * along, 5 * np.pi * along) + 0.1 * rng.normal(size=(rows, 2))
 

@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -44,6 +45,23 @@ def test_help_and_mistakes_come_without_importing_jax(arguments, status):
 def test_an_error_is_one_line(capsys, arguments, message):
     assert main(["train", *arguments]) == 1
     assert capsys.readouterr() == ("", message)
+
+
+def test_a_restart_does_not_remove_the_configuration(capsys, tmp_path):
+    path = tmp_path / "metrics.json"
+    path.write_text('{"data": {"name": "digits"}}')
+    assert main(["train", str(path), f"output={tmp_path}", "--restart"]) == 1
+    assert "would replace with its own metrics.json" in capsys.readouterr().err
+    assert path.read_text() == '{"data": {"name": "digits"}}'
+
+
+def test_a_folder_that_the_terminal_cannot_spell_is_no_failure(monkeypatch):
+    metrics = {"parameters": 1, "epochs": 1, "wall_seconds": 1, "best_epoch": 1}
+    metrics |= dict.fromkeys(["train", "validation", "test"])
+    monkeypatch.setattr(experiments, "run", lambda *_, **__: metrics)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    assert main(["train", DIGITS, "output=runs/Łódź"]) == 0
+    assert b"runs/\\u0141" in sys.stdout.buffer.getvalue()
 
 
 def test_ctrl_c_is_quiet(capsys, monkeypatch):

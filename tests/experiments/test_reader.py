@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +30,34 @@ def test_a_configuration_survives_being_written(read, tmp_path):
     )
     reader.dump(loaded, tmp_path / "again.yaml")
     assert load(tmp_path / "again.yaml") == loaded
+
+
+def test_a_configuration_is_written_as_utf8_in_any_locale(tmp_path):
+    (tmp_path / "run.yaml").write_text(DIGITS + "output: runs/José", encoding="utf-8")
+    code = (
+        "from pathlib import Path; from squnitary.experiments import reader\n"
+        "reader.dump(reader.load('run.yaml'), Path('resolved.yaml'))"
+    )
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    environment = os.environ | ascii_locale
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+    assert "runs/José".encode() in (tmp_path / "resolved.yaml").read_bytes()
+
+
+def test_merge_keys_share_settings(read):
+    bases = "[&a {kind: legendre, size: 3, low: 0}, {<<: *a, size: 5}]"
+    loaded = read(DIGITS + f"model: {{basis: {bases}}}")
+    assert loaded.model.basis == [config.Legendre(3, 0), config.Legendre(5, 0)]
+
+
+@pytest.mark.parametrize("level", ["{{<<: [*a{0}, *a{0}]}}", "[*a{0}, *a{0}]"])
+def test_aliases_that_double_at_each_level_are_refused_at_once(read, level):
+    entries = ["a0: &a0 {x: 1}"]
+    entries += [f"a{i + 1}: &a{i + 1} {level.format(i)}" for i in range(100)]
+    with pytest.raises(ValueError, match="run.yaml.*expand to more than 1,000,000 values"):
+        read("\n".join(entries))
+    with pytest.raises(ValueError, match="override.*expand to more than"):
+        read(DIGITS, f"model={{{', '.join(entries)}}}")
 
 
 def test_the_manual_lists_exactly_the_keys_and_their_choices():
@@ -69,6 +100,7 @@ def test_overrides_reach_into_lists_and_leave_aliases_alone(read):
         ("data: !!python/object:os.PathLike {}", "could not determine a constructor"),
         ("data: " + "[" * 1000, "nested more than 32 levels"),
         ("# größe\n".encode("cp1252"), "UTF-8"),
+        ("data: &loop {<<: *loop}", "expand to more than"),
         ("", "must hold keys and values"),
     ],
     ids=lambda value: str(value)[-24:],

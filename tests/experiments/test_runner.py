@@ -24,6 +24,15 @@ model: {width: 2}
 fit: {epochs: 4, batch_size: 32, initialize: false, patience: null, progress: false}
 output: out
 """
+# The command, with a process 0 that takes its time over the output folder.
+SLOW_CLAIM = """
+import sys, time
+from squnitary import cli
+from squnitary.experiments import folder
+claim = folder.claim
+folder.claim = lambda *arguments: (time.sleep(1.5), claim(*arguments))
+sys.exit(cli.main())
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +46,11 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def command(tmp_path_factory):
     """Starts `squnitary train run.yaml` in a process of its own, and reaps it afterwards."""
-    processes, cache = [], tmp_path_factory.getbasetemp() / "cache"
+    processes = []
+    cache = tmp_path_factory.getbasetemp() / "cache"
 
-    def command(*overrides, **variables):
-        arguments = [sys.executable, "-m", "squnitary", "train", "run.yaml", *overrides]
+    def command(*overrides, program=("-m", "squnitary"), **variables):
+        arguments = [sys.executable, *program, "train", "run.yaml", *overrides]
         environment = os.environ | {"SQUNITARY_CACHE": str(cache), "JAX_PLATFORMS": "cpu"}
         processes.append(subprocess.Popen(arguments, env=environment | variables))
         return processes[-1]
@@ -55,7 +65,7 @@ def train(*overrides, **options):
     return run(load("run.yaml", overrides), **options)
 
 
-def test_a_run_writes_its_files_and_true_figures(folder):
+def test_a_run_writes_true_figures_and_files_from_which_it_is_repeated_or_grown(folder):
     metrics = train("seed=3")
     assert json.loads((folder / "out/metrics.json").read_text()) == metrics
     model = sq.load("out/model.npz")
@@ -69,16 +79,18 @@ def test_a_run_writes_its_files_and_true_figures(folder):
     again = run(load("out/resolved.yaml", ["output=again"]))
     assert again["curve"] == metrics["curve"]
 
+    grown = train("seed=3", "model=null", "start={path: out/model.npz, grow: 3}", "output=grown")
+    assert grown["parameters"] > metrics["parameters"]
+    start = grown["curve"]["validation_nats"][0]
+    assert start == pytest.approx(metrics["validation"]["nats"], rel=1e-4)
 
-def test_test_figures_can_wait_until_after_tuning():
+
+def test_a_finished_run_can_be_scored_later_and_is_replaced_only_when_asked(folder):
     tuned = train("test=false")
     final = train()
     assert tuned["test"] is None and final["test"]["rows"] == 100
     assert final["cpu_seconds"] == tuned["cpu_seconds"]  # read from the checkpoint
 
-
-def test_another_run_is_not_overwritten_without_being_asked(folder):
-    train()
     before = {path: path.read_bytes() for path in (folder / "out").iterdir()}
     with pytest.raises(ValueError, match="holds another run: its fit.epochs is 4, not 5"):
         train("fit.epochs=5")
@@ -86,12 +98,24 @@ def test_another_run_is_not_overwritten_without_being_asked(folder):
     assert train("fit.epochs=5", restart=True)["epochs"] == 5
 
 
-def test_a_saved_model_is_grown_and_trained_on():
-    first = train()
-    grown = train("model=null", "start={path: out/model.npz, grow: 3}", "output=grown")
-    assert grown["parameters"] > first["parameters"]
-    start = grown["curve"]["validation_nats"][0]
-    assert start == pytest.approx(first["validation"]["nats"], rel=1e-4)
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(
+    "overrides, key, name",
+    [
+        (["model=null", "start.path=out/model.npz"], "start.path", "model.npz"),
+        (["model=null", "start.path=link/../out/model.npz"], "start.path", "model.npz"),
+        (["data.path=link/checkpoint.npz"], "data.path", "checkpoint.npz"),
+        (["data.test_path=out/model.npz", "output=link"], "data.test_path", "model.npz"),
+        (["model.graph=[{kind: file, path: out/metrics.json}]"], "graph.path", "metrics.json"),
+    ],
+)
+def test_a_run_never_replaces_a_file_that_it_reads(folder, overrides, key, name, restart):
+    (folder / "out").mkdir()
+    (folder / "link").symlink_to("out")
+    (folder / "out" / name).write_bytes(b"the only copy")
+    with pytest.raises(ValueError, match=f"{key} is .*would replace with its own {name}"):
+        train(*overrides, restart=restart)
+    assert [path.read_bytes() for path in (folder / "out").iterdir()] == [b"the only copy"]
 
 
 def test_a_diverging_run_leaves_its_last_good_model(monkeypatch):
@@ -125,11 +149,15 @@ def test_a_killed_process_resumes_to_the_same_result(folder, command):
         time.sleep(0.01)
     process.kill()
     assert process.wait() != 0 and not (folder / "out/model.npz").exists()
-    resumed, whole = train("fit.epochs=150"), train("fit.epochs=150", "output=whole")
+    resumed = train("fit.epochs=150")
+    whole = train("fit.epochs=150", "output=whole")
+    assert not list((folder / "out").glob(".*"))
     assert (resumed["curve"], resumed["test"]) == (whole["curve"], whole["test"])
 
 
-def test_two_processes_give_the_single_device_result(folder, command):
+def test_two_processes_restart_together_and_give_the_single_device_result(folder, command):
+    (folder / "out").mkdir()
+    (folder / "out/checkpoint.npz").write_bytes(b"of an earlier run")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -137,6 +165,8 @@ def test_two_processes_give_the_single_device_result(folder, command):
         command(
             "mesh={rows: 2, folds: 2}",
             f"mesh.distributed={{coordinator: '{address}', processes: 2, process: {process}}}",
+            "--restart",
+            program=("-c", SLOW_CLAIM),
             JAX_NUM_CPU_DEVICES="2",
             JAX_COORDINATOR_BIND_ADDRESS=address,
             no_proxy="127.0.0.1",
@@ -144,7 +174,8 @@ def test_two_processes_give_the_single_device_result(folder, command):
         for process in range(2)
     ]
     assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    shared, alone = json.loads((folder / "out/metrics.json").read_text()), train("output=alone")
+    shared = json.loads((folder / "out/metrics.json").read_text())
+    alone = train("output=alone")
     assert shared["curve"]["train_nats"] == pytest.approx(alone["curve"]["train_nats"], rel=1e-4)
     assert train()["test"] == pytest.approx(alone["test"], rel=1e-4)  # from their checkpoint
 
