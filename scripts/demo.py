@@ -19,6 +19,7 @@ def independent_bits(train: np.ndarray, test: np.ndarray) -> float:
 
 
 def show(images: np.ndarray | jax.Array) -> None:
+    """Print images, (count, 64), side by side as characters."""
     shades = SHADES[np.asarray(images, int) * len(SHADES) // LEVELS].reshape(-1, 8, 8)
     for line in shades.transpose(1, 0, 2):
         print("  " + "   ".join("".join(row) for row in line).rstrip())
@@ -28,7 +29,8 @@ def main() -> None:
     experiments.use_compilation_cache()
     data = experiments.load_dataset(experiments.Data(name="digits", validation=0))
     assert data.test is not None
-    train, test = data.train.read(), data.test.read()
+    train = data.train.read()
+    test = data.test.read()
 
     graph = sq.regions.quad_tree(8, 8)
     model = sq.compile(graph, sq.Categorical(LEVELS), width=4, key=jax.random.key(0))

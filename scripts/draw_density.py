@@ -19,6 +19,7 @@ POINTS = 3000
 
 
 def draw(model: sq.Model | sq.Mixture, rows: np.ndarray) -> Figure:
+    """The rows, (rows, 2), beside the model's density, samples and marginals."""
     low, high = np.quantile(rows, [0, 1])
     line = np.linspace(low, high, GRID)
     plane = np.stack(np.meshgrid(line, line), axis=-1).reshape(-1, 2)
@@ -55,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("the experiment needs two variables, and test or validation rows")
     experiments.use_compilation_cache()
     metrics = experiments.run(config)
-    model = sq.load(Path(str(config.output), "model.npz"))
+    model = sq.load(Path(str(config.output), "model.npz").expanduser())
     picture = options.picture or PICTURES / f"{options.config.stem}.png"
     picture.parent.mkdir(parents=True, exist_ok=True)
     draw(model, held_out.read()).savefig(picture, dpi=100)

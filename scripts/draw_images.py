@@ -24,7 +24,8 @@ def main() -> None:
     data = experiments.load_dataset(experiments.load(options.run / "resolved.yaml").data)
     if data.shape is None or data.test is None:
         parser.error(f"{options.run} was not trained on images with a test set.")
-    model, key = sq.load(options.run / "model.npz"), jax.random.key(0)
+    model = sq.load(options.run / "model.npz")
+    key = jax.random.key(0)
     x = data.test[:COUNT].read().astype(float)
     halves = np.where(np.arange(x.shape[1]) < x.shape[1] // 2, x, np.nan)
     holes = np.where(np.random.default_rng(0).random(x.shape) < 0.5, x, np.nan)

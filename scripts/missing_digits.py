@@ -16,13 +16,13 @@ from squnitary.training import score
 
 def compare(*, seed: int, width: int = 4, epochs: int | None = None) -> dict[str, float]:
     """Test bits per dimension of one model trained on each of three versions of the data."""
-    whole = experiments.load_dataset(experiments.Data(name="digits", seed=seed))
-    holed = experiments.load_dataset(experiments.Data(name="digits", seed=seed, missing=0.3))
-    assert whole.validation and holed.validation
-    incomplete = holed.train.read(), holed.validation.read()
+    complete = experiments.load_dataset(experiments.Data(name="digits", seed=seed))
+    with_holes = experiments.load_dataset(experiments.Data(name="digits", seed=seed, missing=0.3))
+    assert complete.validation and with_holes.validation
+    incomplete = with_holes.train.read(), with_holes.validation.read()
     modes = stats.mode(incomplete[0], nan_policy="omit").mode
     versions = {
-        "complete data": (whole.train, whole.validation),
+        "complete data": (complete.train, complete.validation),
         "30% missing, marginalised": incomplete,
         "30% missing, filled with modes": [np.where(np.isnan(x), modes, x) for x in incomplete],
     }
@@ -33,7 +33,7 @@ def compare(*, seed: int, width: int = 4, epochs: int | None = None) -> dict[str
         model, _ = sq.fit(
             start, train, validation=validation, key=key, epochs=epochs, progress=False
         )
-        bits[name] = score(model, whole.test).bits_per_dimension
+        bits[name] = score(model, complete.test).bits_per_dimension
     return bits
 
 

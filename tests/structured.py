@@ -14,7 +14,8 @@ def odd_circuit(variables, seed, terms=1):
     read inputs, sums and products, up to `terms` of them. Widths ignore U1 and U3.
     """
     rng = np.random.default_rng(seed)
-    layers, widths = [], []
+    layers = []
+    widths = []
 
     def add(layer, width):
         layers.append(layer)
@@ -86,7 +87,8 @@ def normalised(amplitudes):
 
 def random_mps(bonds, seed, sizes=None, real=False):
     """Gaussian tensors with these inner bonds, and by default sites of size 2 or 3."""
-    rng, bonds = np.random.default_rng(seed), [1, *bonds, 1]
+    rng = np.random.default_rng(seed)
+    bonds = [1, *bonds, 1]
     sizes = rng.integers(2, 4, len(bonds) - 1) if sizes is None else sizes
     shapes = zip(bonds, sizes, bonds[1:], strict=False)
     return [rng.normal(size=s) + (0 if real else 1j * rng.normal(size=s)) for s in shapes]

@@ -2,18 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from squnitary._checks import require_integer
+
 Array = Any  # a NumPy or a JAX array; `x.__array_namespace__()` gives the matching functions
 
+# The Gauss-Legendre rule on [−1, 1] that integrates each panel of `Continuous.edges`.
 PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(14)
 
 
 class Basis(ABC):
-    """`size` orthonormal functions. Subclass `Discrete` or `Continuous` as a frozen dataclass."""
+    """`size` orthonormal functions φ of one variable.
+
+    To add a basis, subclass `Discrete` or `Continuous` as a frozen dataclass with `functions`.
+    """
 
     size: int
 
@@ -22,12 +27,15 @@ class Basis(ABC):
         """φ(x), shaped (*x.shape, size), for a floating-point NumPy or JAX array in the domain."""
 
     def scaled_functions(self, x: Array) -> tuple[Array, Array]:
-        """(m, e) with φ(x) = m · 2ᵉ and integer e. Override where φ itself would underflow."""
+        """(m, e) with φ(x) = m · 2ᵉ. Override it where φ itself would underflow.
+
+        m is shaped (*x.shape, size), and the integer e like x.
+        """
         return self.functions(x), x.__array_namespace__().zeros(x.shape, dtype="int32")
 
     @abstractmethod
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
-        """Increasing nodes and their weights, which integrate any product of two functions."""
+        """Increasing nodes and their weights, each (nodes,), that integrate any product φᵢ φ̄ⱼ."""
 
 
 class Discrete(Basis):
@@ -51,6 +59,7 @@ class Continuous(Basis):
         The default suits bases that oscillate like polynomials or sines. An unbounded basis must
         override it, with panels that cover all but a negligible part of the mass.
         """
+        # Chebyshev points: polynomials oscillate fastest near the ends.
         angles = np.linspace(0, np.pi, 3 * self.size + 2)
         return self.low + (self.high - self.low) * (1 - np.cos(angles)) / 2
 
@@ -59,7 +68,14 @@ class Continuous(Basis):
 
 
 def panel_rule(edges: Array) -> tuple[Array, Array]:
-    """Gauss-Legendre nodes and weights on the panels between edges (..., panels + 1)."""
+    """Gauss-Legendre nodes and weights on the panels between edges.
+
+    Args:
+        edges: Increasing along the last axis, (..., panels + 1).
+
+    Returns:
+        The nodes and the weights, each (..., panels × len(PANEL_NODES)).
+    """
     half = (edges[..., 1:, None] - edges[..., :-1, None]) / 2
     nodes = edges[..., :-1, None] + half * (PANEL_NODES + 1).astype(edges.dtype)
     weights = half * PANEL_WEIGHTS.astype(edges.dtype)
@@ -67,7 +83,16 @@ def panel_rule(edges: Array) -> tuple[Array, Array]:
 
 
 def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
-    """The largest entry of |∫ φφ† − I|. Raises ValueError if it is above `tolerance`."""
+    """The largest entry of |∫ φφ† − I|, by the basis's own quadrature.
+
+    Args:
+        basis: The basis to check.
+        tolerance: The largest entry that passes.
+
+    Raises:
+        ValueError: An entry is above `tolerance`, `functions` returns the wrong shape, or an
+            unbounded basis lacks its own `edges`.
+    """
     with np.errstate(invalid="ignore"):
         nodes, weights = basis.quadrature()
     if not np.isfinite(nodes).all():
@@ -81,7 +106,7 @@ def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
     gram = (values.T * weights) @ values.conj()
     error = np.abs(gram - np.eye(basis.size))
     i, j = np.unravel_index(np.argmax(error), error.shape)
-    if not error[i, j] <= tolerance:
+    if not error[i, j] <= tolerance:  # NaN fails too
         raise ValueError(
             f"{basis!r} is not orthonormal: functions {i} and {j} have inner product "
             f"{gram[i, j]:.6g}, not {int(i == j)}."
@@ -90,14 +115,15 @@ def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
 
 
 def require_count(basis: Basis, name: str) -> None:
-    value = getattr(basis, name)
-    if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{type(basis).__name__} needs a positive integer {name}, not {value!r}.")
-    object.__setattr__(basis, name, int(value))
+    """Check that a frozen basis's field `name` is a positive integer, and store it as an int."""
+    count = require_integer(f"{type(basis).__name__}'s {name}", getattr(basis, name))
+    object.__setattr__(basis, name, count)
 
 
 def require_interval(basis: Continuous) -> None:
-    low, high = float(basis.low), float(basis.high)
+    """Check that a frozen basis has finite `low` < `high`, and store them as floats."""
+    low = float(basis.low)
+    high = float(basis.high)
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise ValueError(f"{type(basis).__name__} needs finite low < high, not {low} and {high}.")
     object.__setattr__(basis, "low", low)

@@ -7,7 +7,14 @@ from squnitary.bases.base import Array, Discrete, require_count
 
 @dataclass(frozen=True)
 class Categorical(Discrete):
-    """One function for each of the values 0, 1, …, states − 1."""
+    """One function for each of the values 0, 1, …, states − 1, which is 1 there and 0 elsewhere.
+
+    Args:
+        states: The number of values, and so the basis's `size`.
+
+    Raises:
+        ValueError: `states` is not a positive integer.
+    """
 
     states: int
 

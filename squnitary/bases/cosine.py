@@ -12,9 +12,17 @@ from squnitary.bases.base import Array, Discrete, require_count
 class Cosine(Discrete):
     """The first `size` discrete cosines over the ordered values 0, 1, …, states − 1.
 
-    `masses`, one positive number per value, spends the resolution where they are large: function
-    k is then √p(v) · cos(πk F(v)), orthonormalised, for the normalised masses p and their mid-CDF
-    F. Pass a histogram of the data, so that a spike such as an image's background fits exactly.
+    Args:
+        states: The number of values.
+        size: The number of functions, at most `states`.
+        masses: One positive number per value, to spend the resolution where they are large.
+            Function k is then √p(v) · cos(πk F(v)), orthonormalised, for the normalised masses p
+            and their mid-CDF F. Pass a histogram of the data, so that a spike such as an image's
+            background fits exactly.
+
+    Raises:
+        ValueError: A count is not a positive integer, `size` is above `states`, or `masses` is not
+            one positive number per value.
     """
 
     states: int
@@ -48,12 +56,12 @@ def warped_cosines(masses: np.ndarray, count: int) -> np.ndarray:
     weights rely on getting the same table on every machine.
     """
     p = masses / masses.sum()
-    t = np.cos(np.pi * (np.cumsum(p) - p / 2))
+    first_cosine = np.cos(np.pi * (np.cumsum(p) - p / 2))
     columns = np.zeros((len(p), count))
     column = np.sqrt(p)
     for k in range(count):
-        for _ in range(2):
+        for _ in range(2):  # the second pass removes what rounding left of the earlier columns
             column = column - columns @ (columns.T @ column)
         columns[:, k] = column / np.linalg.norm(column)
-        column = t * columns[:, k]
+        column = first_cosine * columns[:, k]
     return columns

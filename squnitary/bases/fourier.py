@@ -13,6 +13,13 @@ class Fourier(Continuous):
 
     The functions are real, so they serve real weights too. An odd size 2n + 1 spans the same space
     as the complex exponentials of frequencies −n to n.
+
+    Args:
+        size: The number of functions.
+        low, high: The ends of the interval.
+
+    Raises:
+        ValueError: `size` is not a positive integer, or the interval is empty or unbounded.
     """
 
     size: int
@@ -24,10 +31,16 @@ class Fourier(Continuous):
         require_interval(self)
 
     def functions(self, x: Array) -> Array:
-        xp, length, k = x.__array_namespace__(), self.high - self.low, np.arange(self.size)
-        frequency, lag = ((k + 1) // 2).astype(x.dtype), ((k > 0) * (1 - k % 2) / 4).astype(x.dtype)
+        xp = x.__array_namespace__()
+        length = self.high - self.low
+        k = np.arange(self.size)
+        frequency = ((k + 1) // 2).astype(x.dtype)
+        # A sine is a cosine a quarter turn late, so one call gives both.
+        is_sine = (k > 0) & (k % 2 == 0)
+        lag = (is_sine / 4).astype(x.dtype)
         turns = ((x - self.low) / length)[..., None] * frequency - lag
         height = np.sqrt(np.where(k > 0, 2, 1) / length).astype(x.dtype)
+        # Whole turns are dropped first, as multiplying them by 2π would add rounding error.
         return height * xp.cos(2 * np.pi * (turns - xp.round(turns)))
 
     def edges(self) -> np.ndarray:

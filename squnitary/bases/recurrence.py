@@ -14,7 +14,14 @@ def recur(
     coefficients: np.ndarray,
     like: Array,
 ) -> tuple[Array, ...]:
-    """Scan `step` over the rows of `coefficients`, stacking its outputs along a new last axis."""
+    """Scan `step` over the rows of `coefficients`, stacking its outputs along a new last axis.
+
+    Args:
+        step: From a state and a row to the next state and a tuple of outputs.
+        state: The first state.
+        coefficients: (steps, coefficients of a step).
+        like: An array whose dtype and library, NumPy or JAX, the scan uses.
+    """
     coefficients = coefficients.astype(like.dtype)
     if isinstance(like, np.ndarray | np.generic):
         outputs = []

@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from squnitary._checks import require_choice, require_integer
 from squnitary.bases import Basis
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum
 from squnitary.regions.binarize import binarize
-from squnitary.regions.graph import Leaf, RegionGraph, require_size
+from squnitary.regions.graph import Leaf, RegionGraph
 from squnitary.regions.unshare import unshare_all, unshare_witnesses
+
+MAX_WIDTH = 1_000_000
 
 _PRODUCTS = {"kronecker": Kronecker, "hadamard": Hadamard}
 _UNSHARE = {"all": unshare_all, "one": unshare_witnesses}
@@ -29,28 +32,33 @@ def build(
     so every product has two inputs.
 
     Args:
-        graph: the region graph.
-        inputs: one basis for all variables, or one for each.
-        width: the most outputs of a sum, or a sequence of such caps by height: the first is for
+        graph: The region graph.
+        inputs: One basis for all variables, or one for each.
+        width: The most outputs of a sum, or a sequence of such caps by height: the first is for
             the sums just above the inputs, and the last repeats. A sum has no more outputs than
             inputs (U3), and the root has one.
-        input_width: the most outputs of an input layer; by default the first cap. A variable's
+        input_width: The most outputs of an input layer; by default the first cap. A variable's
             input layers divide its basis functions evenly between them (U1).
         product: "kronecker" or "hadamard". The two inputs of a Hadamard product need one width,
             so the wider is narrowed to the other. In a unitary Hadamard tree no sum is therefore
             wider than the narrowest input layer below it.
         unitary: False lifts the caps of U1 and U3, and leaves shared regions shared.
-        witnesses: for regions with several partitions. "all" unshares every region, which gives
+        witnesses: For regions with several partitions. "all" unshares every region, which gives
             U4. "one" gives U2 alone: only one variable of each gets separate input layers.
+
+    Raises:
+        TypeError: `graph` is not a region graph, or `inputs` holds something other than bases.
+        ValueError: An option is invalid, or unsharing needs more input layers over a variable than
+            its basis has functions.
     """
     if not isinstance(graph, RegionGraph):
         raise TypeError(
             f"Expected a RegionGraph, not {type(graph).__name__}. Make one with sq.regions."
         )
-    _require_choice("product", product, _PRODUCTS)
-    _require_choice("witnesses", witnesses, _UNSHARE)
-    bases, caps = _bases(inputs, graph.num_variables), _caps(width)
-    caps.insert(0, caps[0] if input_width is None else require_size("input_width", input_width))
+    require_choice("product", product, _PRODUCTS)
+    require_choice("witnesses", witnesses, _UNSHARE)
+    bases = _bases(inputs, graph.num_variables)
+    caps = _caps_by_height(width, input_width)
     graph = binarize(graph)
     if unitary and not graph.is_tree:
         graph = _UNSHARE[witnesses](graph, [basis.size for basis in bases])
@@ -63,6 +71,7 @@ def build(
 
 
 def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis]) -> None:
+    """Narrow each leaf, in place, to an equal part of its variable's basis (U1)."""
     copies = Counter(variable for region in graph.regions for variable in region.variables)
     for index, region in enumerate(graph.regions):
         for variable in region.variables:
@@ -70,18 +79,23 @@ def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis])
 
 
 def _narrow(graph: RegionGraph, widths: list[int], hadamard: bool, unitary: bool) -> bool:
-    """One sweep up the graph. True if it narrowed a part, whose other parents must follow."""
-    again = False
+    """Sweep up the graph once, and narrow in place what U3 or a Hadamard product demands.
+
+    Returns whether a part was narrowed. Its other parents must then follow, in another sweep.
+    """
+    narrowed_a_part = False
     for index, region in enumerate(graph.regions):
         columns = 0
         for left, right in region.partitions:
             if hadamard and widths[left] != widths[right]:
-                widths[left] = widths[right] = min(widths[left], widths[right])
-                again = True
+                common = min(widths[left], widths[right])
+                widths[left] = common
+                widths[right] = common
+                narrowed_a_part = True
             columns += widths[left] if hadamard else widths[left] * widths[right]
         if unitary and columns:
             widths[index] = min(widths[index], columns)
-    return again
+    return narrowed_a_part
 
 
 def _layers(
@@ -115,13 +129,12 @@ def _bases(inputs: Basis | Sequence[Basis], variables: int) -> list[Basis]:
     return bases
 
 
-def _caps(width: int | Sequence[int]) -> list[int]:
+def _caps_by_height(width: int | Sequence[int], input_width: int | None) -> list[int]:
+    """The largest width at each height, from the input layers up."""
     listed = [width] if isinstance(width, str) or not isinstance(width, Iterable) else list(width)
     if not listed:
         raise ValueError("width is empty. Give an integer, or one for each height.")
-    return [require_size("width", cap) for cap in listed]  # pyright: ignore[reportArgumentType]
-
-
-def _require_choice(name: str, value: str, choices: Iterable[str]) -> None:
-    if value not in list(choices):
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    caps = [require_integer("width", cap, most=MAX_WIDTH) for cap in listed]
+    if input_width is None:
+        return [caps[0], *caps]
+    return [require_integer("input_width", input_width, most=MAX_WIDTH), *caps]

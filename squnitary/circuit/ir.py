@@ -1,11 +1,14 @@
 """The circuit IR: plain, frozen data with no weights in it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
+from typing import Any
 
+import numpy as np
+
+from squnitary._checks import is_integer, require_integer
 from squnitary.bases import Basis
 from squnitary.regions.scopes import Scopes, describe
 from squnitary.regions.text import counted, joined, listing
@@ -13,13 +16,19 @@ from squnitary.regions.text import counted, joined, listing
 
 @dataclass(frozen=True)
 class Input:
-    """`width` functions E φ(x) of one variable. The weight E is width × basis size."""
+    """`width` functions E φ(x) of one variable. The weight E is (width, basis size).
+
+    Args:
+        variable: The variable's number, which also picks its basis φ from the circuit's.
+        width: The number of outputs.
+    """
 
     variable: int
     width: int
 
     @property
     def inputs(self) -> tuple[int, ...]:
+        """Empty, so that code can treat all kinds of layer alike."""
         return ()
 
 
@@ -33,17 +42,30 @@ class _Inner:
 
 @dataclass(frozen=True)
 class Hadamard(_Inner):
-    """The elementwise product of layers of equal width."""
+    """The elementwise product of layers of equal width.
+
+    Args:
+        inputs: The positions of earlier layers.
+    """
 
 
 @dataclass(frozen=True)
 class Kronecker(_Inner):
-    """The Kronecker product of layers. The last input's index runs fastest."""
+    """The Kronecker product of layers. Its width is the product of theirs.
+
+    Args:
+        inputs: The positions of earlier layers. The last one's index runs fastest.
+    """
 
 
 @dataclass(frozen=True)
 class Sum(_Inner):
-    """Σᵢ Wᵢ ℓᵢ. The weight W = [W₁ … Wₙ] is width × the total width of the inputs."""
+    """Σᵢ Wᵢ ℓᵢ. The weight W = [W₁ … Wₙ] is (width, total width of the inputs).
+
+    Args:
+        inputs: The positions of the earlier layers ℓᵢ.
+        width: The number of outputs.
+    """
 
     width: int
 
@@ -55,8 +77,17 @@ Layer = Input | Hadamard | Kronecker | Sum
 class Circuit:
     """Layers that name their inputs by position, inputs first and the root last.
 
-    `bases` holds one basis per variable. Construction checks only that the layers fit together;
-    `sq.check` reports the properties that make a circuit tractable.
+    Construction checks only that the layers fit together. `sq.check` reports the properties that
+    make a circuit tractable.
+
+    Args:
+        layers: `Input`, `Hadamard`, `Kronecker` and `Sum` layers. The root has width 1.
+        bases: One basis per variable.
+
+    Raises:
+        ValueError: A layer reads a later one, has a wrong width or does not feed the root, or a
+            variable lacks a basis or an input layer.
+        TypeError: Something else stands in place of a layer or a basis.
     """
 
     layers: tuple[Layer, ...]
@@ -69,14 +100,17 @@ class Circuit:
 
     @property
     def num_variables(self) -> int:
+        """The number of variables, which are numbered from 0."""
         return len(self.bases)
 
     @property
     def root(self) -> int:
+        """The position of the root, which is the last."""
         return len(self.layers) - 1
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
+        """The number of outputs of each layer."""
         widths: list[int] = []
         for layer in self.layers:
             if isinstance(layer, Input | Sum):
@@ -101,11 +135,11 @@ class Circuit:
     @cached_property
     def input_layers(self) -> tuple[tuple[int, ...], ...]:
         """For each variable, its input layers in order."""
-        found: list[list[int]] = [[] for _ in self.bases]
+        by_variable: list[list[int]] = [[] for _ in self.bases]
         for index, layer in enumerate(self.layers):
             if isinstance(layer, Input):
-                found[layer.variable].append(index)
-        return tuple(map(tuple, found))
+                by_variable[layer.variable].append(index)
+        return tuple(map(tuple, by_variable))
 
     @property
     def num_parameters(self) -> int:
@@ -114,7 +148,8 @@ class Circuit:
 
     def reach(self, layer: int) -> set[int]:
         """The layer and all layers below it."""
-        seen, pending = {layer}, [layer]
+        seen = {layer}
+        pending = [layer]
         while pending:
             new = set(self.layers[pending.pop()].inputs) - seen
             seen |= new
@@ -123,6 +158,7 @@ class Circuit:
 
     @cached_property
     def scopes(self) -> Scopes:
+        """The scopes of all layers, in a compact form."""
         own = [(layer.variable,) if isinstance(layer, Input) else () for layer in self.layers]
         return Scopes([layer.inputs for layer in self.layers], own)
 
@@ -167,10 +203,19 @@ class Circuit:
         else:
             reads = joined(", ", [str(i) for i in layer.inputs])
         call = f"{index:>4} = {type(layer).__name__.lower()} {reads}"
-        weight = "weight {}×{}".format(*s) if (s := self.weight_shapes.get(index)) else ""
+        shape = self.weight_shapes.get(index)
+        weight = f"weight {shape[0]}×{shape[1]}" if shape else ""
         return (
             f"{call:<40} width {self.widths[index]:<5} {weight:<16} {describe(self.scope(index))}"
         )
+
+
+def require_weight_shapes(circuit: Circuit, weights: Mapping[int, Any]) -> None:
+    """Raise a ValueError unless each input and sum layer has a weight of its shape."""
+    for index, shape in circuit.weight_shapes.items():
+        given = np.shape(weights[index]) if index in weights else "none"
+        if given != shape:
+            raise ValueError(f"Layer {index} needs a weight of shape {shape}, but has {given}.")
 
 
 def _validate(circuit: Circuit) -> None:
@@ -190,7 +235,8 @@ def _validate(circuit: Circuit) -> None:
             f"The root, layer {circuit.root}, has width {circuit.widths[-1]}. "
             "End the circuit with a sum of width 1."
         )
-    if unused := set(range(circuit.root)) - circuit.reach(circuit.root):
+    unused = set(range(circuit.root)) - circuit.reach(circuit.root)
+    if unused:
         raise ValueError(f"Layer {min(unused)} does not feed the root. Use it or remove it.")
     for variable, layers in enumerate(circuit.input_layers):
         if not layers:
@@ -200,12 +246,10 @@ def _validate(circuit: Circuit) -> None:
 def _validate_layer(index: int, layer: Layer, variables: int) -> None:
     if not isinstance(layer, Layer):
         raise TypeError(f"Layer {index} is {layer!r}, not an Input, Hadamard, Kronecker or Sum.")
-    if isinstance(layer, Input | Sum) and not (
-        isinstance(layer.width, Integral) and layer.width >= 1
-    ):
-        raise ValueError(f"Layer {index} has width {layer.width!r}; it must be a positive integer.")
+    if isinstance(layer, Input | Sum):
+        require_integer(f"The width of layer {index}", layer.width)
     if isinstance(layer, Input):
-        if not (isinstance(layer.variable, Integral) and 0 <= layer.variable < variables):
+        if not (is_integer(layer.variable) and 0 <= layer.variable < variables):
             raise ValueError(
                 f"Input layer {index} reads variable {layer.variable!r}, "
                 f"but there are bases for variables 0-{variables - 1} only."
@@ -213,7 +257,7 @@ def _validate_layer(index: int, layer: Layer, variables: int) -> None:
     elif not layer.inputs:
         raise ValueError(f"Layer {index} has no inputs.")
     for source in layer.inputs:
-        if not (isinstance(source, Integral) and 0 <= source < index):
+        if not (is_integer(source) and 0 <= source < index):
             raise ValueError(
                 f"Layer {index} reads layer {source!r}. A layer may only read layers before it."
             )

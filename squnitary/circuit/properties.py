@@ -10,19 +10,25 @@ import numpy as np
 
 from squnitary.circuit import structure
 from squnitary.circuit.ir import Circuit, Sum
-from squnitary.circuit.report import MOST_FAILURES, UNITARY, CircuitError, Report
+from squnitary.circuit.report import FREE, MAX_FAILURES, UNITARY, CircuitError, Failure, Report
 from squnitary.circuit.sharing import Sharing
 
 
 def check(subject: Any, tolerance: float | None = None) -> Report:
     """Report smoothness, decomposability, structured decomposability and U1-U4.
 
-    `subject` is a circuit, a model or a mixture, whose components are checked one by one. Weights
-    fail U1 or U3 when an entry of WW† − I passes `tolerance`: by default 1e-4 in single precision
-    and 1e-10 in double.
+    Args:
+        subject: A circuit; a model, whose weights are measured too; or a mixture, whose components
+            are checked one by one.
+        tolerance: Weights fail U1 or U3 when an entry of |WW† − I| is above this. By default 1e-4
+            in single precision and 1e-10 in double.
+
+    Raises:
+        TypeError: `subject` is none of those. A condition that fails raises nothing.
     """
     if isinstance(subject, Circuit):
         return _check_circuit(subject)
+    # Models are known by their attributes, as importing their classes would import JAX.
     if hasattr(subject, "components"):
         return _combine([check(component, tolerance) for component in subject.components])
     if not hasattr(subject, "layer_weights"):
@@ -30,25 +36,32 @@ def check(subject: Any, tolerance: float | None = None) -> Report:
             f"check needs a circuit, a model or a mixture, not {type(subject).__name__}. "
             "Turn a region graph into a circuit with sq.circuit.build."
         )
-    return _measure(subject.circuit, subject.layer_weights(), tolerance)
+    return _check_weights(subject.circuit, subject.layer_weights(), tolerance)
 
 
 def require(circuit: Circuit, unitary: bool) -> None:
     """Raise `CircuitError` unless the circuit can be normalised, by unitarity or by squaring."""
     report = _check_circuit(circuit)
-    needed = UNITARY if unitary else ("smoothness", "decomposability", "structured decomposability")
-    if failed := dict.fromkeys(failure.condition for failure in report.failed(*needed)):
+    needed = UNITARY if unitary else FREE
+    failed = dict.fromkeys(failure.condition for failure in report.failed(*needed))
+    if failed:
         kind = "unitary weights" if unitary else "free weights"
         raise CircuitError(f"This circuit fails {' and '.join(failed)}, which {kind} need.", report)
 
 
 @lru_cache(maxsize=16)
 def witnesses(circuit: Circuit) -> dict[int, tuple[int, ...]]:
-    """For each sum with several inputs, the variables over which no two share an input layer."""
+    """The witnesses of each sum with several inputs.
+
+    A witness is a variable over which no two of the sum's inputs reach the same input layer.
+
+    Returns:
+        Sorted variables by the sum's position. The result is cached, so do not change it.
+    """
     scopes = circuit.scopes
     return {
-        index: scopes.members(scopes.spans[index].difference(shared))
-        for index, (_, shared) in Sharing(circuit).sums.items()
+        index: scopes.members(scopes.spans[index].difference(shared.variables))
+        for index, shared in Sharing(circuit).sums.items()
     }
 
 
@@ -64,37 +77,47 @@ def _check_circuit(circuit: Circuit) -> Report:
         structure.u3(circuit),
         sharing.failures("U4"),
     )
-    return Report(tuple(found for search in searches for found in islice(search, MOST_FAILURES)))
+    failures: list[Failure] = []
+    for search in searches:
+        failures += islice(search, MAX_FAILURES)
+    return Report(tuple(failures))
 
 
-def _measure(circuit: Circuit, weights: Mapping[int, Any], tolerance: float | None) -> Report:
+def _check_weights(circuit: Circuit, weights: Mapping[int, Any], tolerance: float | None) -> Report:
     if tolerance is None:
-        tolerance = 1e-4 if any(np.finfo(w.dtype).bits < 64 for w in weights.values()) else 1e-10
+        is_single = any(np.finfo(weight.dtype).bits < 64 for weight in weights.values())
+        tolerance = 1e-4 if is_single else 1e-10
+    # Each group's rows must be orthonormal together: a variable's input layers, or one sum.
     sums = [(index,) for index, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
-    failures, largest = list(_check_circuit(circuit).failures), []
-    for condition, letter, stacks in (("U1", "E", circuit.input_layers), ("U3", "W", sums)):
-        errors = np.array([_error(np.concatenate([weights[i] for i in s])) for s in stacks])
-        largest.append(float(errors.max(initial=0)))
-        known = {found.layer for found in failures if found.condition == condition}
-        wrong = (k for k in np.flatnonzero(~(errors <= tolerance)) if stacks[k][-1] not in known)
-        for k in islice(wrong, MOST_FAILURES - len(known)):
-            why = (
+    failures = list(_check_circuit(circuit).failures)
+    largest_errors = []
+    for condition, letter, groups in (("U1", "E", circuit.input_layers), ("U3", "W", sums)):
+        errors = np.array([_orthonormality_error(weights, group) for group in groups])
+        largest_errors.append(float(errors.max(initial=0)))
+        reported = {failure.layer for failure in failures if failure.condition == condition}
+        too_large = np.flatnonzero(~(errors <= tolerance))  # NaN too
+        unreported = (k for k in too_large if groups[k][-1] not in reported)
+        for k in islice(unreported, MAX_FAILURES - len(reported)):
+            reason = (
                 f"{letter}{letter}† differs from I by {errors[k]:.1e}, above {tolerance:.0e}. "
                 "Use model.project(), or sq.canonicalize(model) for free weights."
             )
-            failures.append(structure.failure(circuit, condition, stacks[k][-1], None, why))
-    return Report(tuple(failures), *largest)
+            failures.append(structure.failure(circuit, condition, groups[k][-1], None, reason))
+    return Report(tuple(failures), *largest_errors)
 
 
-def _error(weight: np.ndarray) -> float:
-    weight = weight.astype(np.result_type(weight, np.float64))
+def _orthonormality_error(weights: Mapping[int, Any], layers: tuple[int, ...]) -> float:
+    """The largest entry of |WW† − I|, in double precision, for the rows of all these layers."""
+    rows = np.concatenate([weights[layer] for layer in layers])
+    rows = rows.astype(np.result_type(rows, np.float64))
     with np.errstate(invalid="ignore", over="ignore"):
-        return float(np.abs(weight @ weight.conj().T - np.eye(len(weight))).max())
+        return float(np.abs(rows @ rows.conj().T - np.eye(len(rows))).max())
 
 
 def _combine(reports: list[Report]) -> Report:
-    failures = (
-        replace(f, component=k) for k, report in enumerate(reports) for f in report.failures
-    )
+    """The report of a mixture, from those of its components."""
+    failures = []
+    for component, report in enumerate(reports):
+        failures += [replace(failure, component=component) for failure in report.failures]
     errors = np.array([(report.u1_error, report.u3_error) for report in reports], dtype=float)
     return Report(tuple(failures), *errors.max(axis=0).tolist())

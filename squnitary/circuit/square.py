@@ -20,9 +20,9 @@ from squnitary.circuit.report import CircuitError
 __all__ = ["Squared", "square"]
 
 MAX_PARAMETERS = 2**30  # 8 GiB of complex64
-MAX_LAYERS = 2_000_000
+MAX_CONNECTIONS = 2_000_000
 
-Pair = tuple[int, int]
+Pair = tuple[int, int]  # the positions of layers a and b in the source circuit
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,13 @@ class Products(Basis):
 
 @dataclass(frozen=True, repr=False)
 class Squared:
-    """A circuit whose amplitude is ∫ |ψ|² over the variables `integrated`, and its weight map.
+    """A circuit whose amplitude is ∫ |ψ|² over some variables, and the map to its weights.
 
-    An integrated variable keeps its column and has the one value 0. Layer i of `circuit` is
-    a ⊗ conj(b) for the layers (a, b) = `pairs[i]` of `source`.
+    Attributes:
+        source: The circuit for ψ.
+        circuit: The square. An integrated variable keeps its column and has the one value 0.
+        pairs: Layer i of `circuit` is a ⊗ conj(b) for the layers (a, b) = `pairs[i]` of `source`.
+        integrated: The variables that are integrated out.
     """
 
     source: Circuit
@@ -56,55 +59,70 @@ class Squared:
     integrated: frozenset[int]
 
     def weights(self, weights: Mapping[int, Array]) -> dict[int, Array]:
-        """The weights of `circuit` from those of `source`, as NumPy or JAX arrays like them."""
-        found = {}
+        """The weights of `circuit` from those of `source`, as NumPy or JAX arrays like them.
+
+        Both are by layer, with the shapes in their circuit's `weight_shapes`.
+        """
+        squared = {}
         for index in self.circuit.weight_shapes:
-            a, b = (weights.get(layer) for layer in self.pairs[index])
-            found[index] = self.weight(index, a, b)
-        return found
+            a, b = self.pairs[index]
+            squared[index] = self.weight(index, weights.get(a), weights.get(b))
+        return squared
 
     def weight(self, index: int, a: Array, b: Array) -> Array:
-        """A layer's weight from those of its pair, which may be stacked along leading axes.
+        """The weight of layer `index` of the square, (..., rows of a × rows of b, columns).
 
-        Where a sum pairs with another kind of layer, that side is ignored.
+        Args:
+            index: An input or sum layer of `circuit`.
+            a, b: The weights of its pair, (..., rows, columns), with the same leading axes. Where
+                a sum pairs with another kind of layer, that side is ignored.
         """
         layer = self.circuit.layers[index]
         if not isinstance(layer, Input):
-            sides = zip((a, b), self.pairs[index], self.columns[index], strict=True)
-            a, b = (self._take(*side) for side in sides)
+            a = self._select_columns(a, self.pairs[index][0], self.columns[index][0])
+            b = self._select_columns(b, self.pairs[index][1], self.columns[index][1])
         elif layer.variable in self.integrated:
+            # The basis is orthonormal, so ∫ (Aφ)(Bφ)† = AB†.
             return (a @ b.conj().mT).reshape(*a.shape[:-2], -1, 1)
         elif isinstance(self.circuit.bases[layer.variable], Products):
             left, right = np.indices((a.shape[-1], b.shape[-1])).reshape(2, -1)
-            a, b = a[..., left], b[..., right]
+            a = a[..., left]
+            b = b[..., right]
         rows = a[..., :, None, :] * b.conj()[..., None, :, :]
         return rows.reshape(*rows.shape[:-3], -1, rows.shape[-1])
 
     @cached_property
     def columns(self) -> dict[int, np.ndarray]:
         """For each sum, (2, columns): which column of Wₐ meets which of W_b, or −1 for none."""
-        found, units = {}, []
+        columns = {}
+        units = []
         for index, layer in enumerate(self.circuit.layers):
             below = [units[i] for i in layer.inputs]
             if isinstance(layer, Sum):
-                starts = itertools.product(*(self._starts(i) for i in self.pairs[index]))
-                parts = zip(starts, below, strict=True)
-                found[index] = np.hstack([np.where(u < 0, -1, u + np.vstack(s)) for s, u in parts])
-            units.append(self._units(index, below))
-        return found
+                starts = itertools.product(*(self._column_starts(i) for i in self.pairs[index]))
+                blocks = [
+                    np.where(input_units < 0, -1, input_units + np.vstack(start))
+                    for start, input_units in zip(starts, below, strict=True)
+                ]
+                columns[index] = np.hstack(blocks)
+            units.append(self._source_units(index, below))
+        return columns
 
-    def _take(self, weight: Array, layer: int, columns: np.ndarray) -> Array:
+    def _select_columns(self, weight: Array, layer: int, columns: np.ndarray) -> Array:
+        """Columns of a source layer's weight, with zeros for −1. Only a sum has more than I."""
         if isinstance(self.source.layers[layer], Sum):
             return weight[..., columns] * (columns >= 0)
         return np.arange(self.source.widths[layer])[:, None] == columns
 
-    def _starts(self, layer: int) -> list[int]:
+    def _column_starts(self, layer: int) -> list[int]:
+        """The first column of each term's block in a source layer's weight."""
         widths = [self.source.widths[i] for i in _terms(self.source, layer)]
         return [0, *itertools.accumulate(widths[:-1])]
 
-    def _units(self, index: int, below: list[np.ndarray]) -> np.ndarray:
-        """(2, width): the units of a and of b that each unit multiplies, or −1 if it is spare."""
-        pair, layer = self.pairs[index], self.circuit.layers[index]
+    def _source_units(self, index: int, below: list[np.ndarray]) -> np.ndarray:
+        """(2, width): the units of a and of b that each unit multiplies, or −1 if it is unused."""
+        pair = self.pairs[index]
+        layer = self.circuit.layers[index]
         if not isinstance(layer, Kronecker):
             return np.indices([self.source.widths[i] for i in pair]).reshape(2, -1)
         strides = [_strides(self.source, i) for i in pair]
@@ -112,10 +130,12 @@ class Squared:
         units = np.zeros((2, 1), int)
         for position, (i, factor) in enumerate(zip(layer.inputs, below, strict=True)):
             stride = np.array([[strides[side][self.pairs[i][side]]] for side in (0, 1)])
-            old, new = np.repeat(units, factor.shape[1], axis=1), np.tile(factor, units.shape[1])
+            old = np.repeat(units, factor.shape[1], axis=1)
+            new = np.tile(factor, units.shape[1])
             # A Hadamard product has only the units in which all its inputs have the same index.
-            spare = (old < 0) | (new < 0) | (is_hadamard & (old != new) & (position > 0))
-            units = np.where(spare.any(axis=0), -1, np.where(is_hadamard, new, old + stride * new))
+            unused = (old < 0) | (new < 0) | (is_hadamard & (old != new) & (position > 0))
+            combined = np.where(is_hadamard, new, old + stride * new)
+            units = np.where(unused.any(axis=0), -1, combined)
         return units
 
     def __repr__(self) -> str:
@@ -125,13 +145,23 @@ class Squared:
 def square(
     circuit: Circuit, integrate: Iterable[int] = (), *, max_parameters: int = MAX_PARAMETERS
 ) -> Squared:
-    """Square a structured circuit and integrate some variables out: all of them to get Z.
+    """Square a structured circuit, and integrate some variables out.
 
-    No weight is formed here, so a square above `max_parameters` is refused before it takes memory.
+    No weight is formed here, so a square that is too large is refused before it takes memory.
+
+    Args:
+        circuit: A smooth, structured circuit.
+        integrate: The variables to integrate out. All of them give Z.
+        max_parameters: The most weights that the square may have.
+
+    Raises:
+        CircuitError: The circuit is not smooth and structured.
+        ValueError: A variable is unknown, or the square has too many weights or connections.
     """
     require_structured(circuit, "Only a structured circuit can be squared")
     integrated = frozenset(integrate)
-    if unknown := integrated.difference(range(circuit.num_variables)):
+    unknown = integrated.difference(range(circuit.num_variables))
+    if unknown:
         raise ValueError(
             f"Cannot integrate {next(iter(unknown))!r}: "
             f"the variables are 0-{circuit.num_variables - 1}."
@@ -141,7 +171,8 @@ def square(
     position = {pair: index for index, pair in enumerate(pairs)}
     layers: list[Layer] = []
     for pair in pairs:
-        layers.append(_layer(circuit, pair, tuple(position[i] for i in inputs[pair]), layers))
+        below = tuple(position[i] for i in inputs[pair])
+        layers.append(_squared_layer(circuit, pair, below, layers))
     bases = [
         Categorical(1) if variable in integrated else _squared_basis(basis)
         for variable, basis in enumerate(circuit.bases)
@@ -157,8 +188,10 @@ def square(
 
 
 def require_structured(circuit: Circuit, reason: str) -> None:
+    """Raise a `CircuitError` that begins with `reason`, unless smooth and structured."""
     report = check(circuit)
-    if failures := report.failed("smoothness", "structured decomposability"):
+    failures = report.failed("smoothness", "structured decomposability")
+    if failures:
         raise CircuitError(f"{reason}, and this one fails {failures[0].condition}.", report)
 
 
@@ -169,52 +202,63 @@ def _squared_basis(basis: Basis) -> Basis:
 
 def _expand(circuit: Circuit) -> dict[Pair, list[Pair]]:
     """The pairs of layers that the root's square needs, each with those that it reads."""
-    root = _skip(circuit, circuit.root)
+    root = _skip_unary_products(circuit, circuit.root)
     inputs: dict[Pair, list[Pair]] = {}
-    pending, edges = [(root, root)], 0
+    pending = [(root, root)]
+    connections = 0
     while pending:
-        if (pair := pending.pop()) in inputs:
+        pair = pending.pop()
+        if pair in inputs:
             continue
+        # The pairs below stay lazy until they have been counted.
         if any(isinstance(circuit.layers[i], Sum) for i in pair):
-            a, b = (_terms(circuit, i) for i in pair)
-            count, below = len(a) * len(b), itertools.product(a, b)
+            left = _terms(circuit, pair[0])
+            right = _terms(circuit, pair[1])
+            connections += len(left) * len(right)
+            below = itertools.product(left, right)
         else:
-            a, b = (_factors(circuit, i) for i in pair)
-            partner = {circuit.scopes.spans[i]: i for i in b}
-            count, below = len(a), ((i, partner[circuit.scopes.spans[i]]) for i in a)
-        if (edges := edges + count) > MAX_LAYERS:
+            left = _factors(circuit, pair[0])
+            right_by_scope = {circuit.scopes.spans[i]: i for i in _factors(circuit, pair[1])}
+            connections += len(left)
+            below = ((i, right_by_scope[circuit.scopes.spans[i]]) for i in left)
+        if connections > MAX_CONNECTIONS:
             raise ValueError(
-                f"The squared circuit would have more than {MAX_LAYERS:,} connections, the limit: "
-                "a sum with n inputs has n² in the square."
+                f"The squared circuit would have more than {MAX_CONNECTIONS:,} connections, the "
+                "limit: a sum with n inputs has n² in the square."
             )
         inputs[pair] = list(below)
         pending += inputs[pair]
     return inputs
 
 
-def _layer(circuit: Circuit, pair: Pair, inputs: tuple[int, ...], done: list[Layer]) -> Layer:
-    a, b = (circuit.layers[i] for i in pair)
+def _squared_layer(
+    circuit: Circuit, pair: Pair, inputs: tuple[int, ...], earlier: list[Layer]
+) -> Layer:
+    a = circuit.layers[pair[0]]
+    b = circuit.layers[pair[1]]
     width = math.prod(circuit.widths[i] for i in pair)
     if isinstance(a, Sum) or isinstance(b, Sum):
         return Sum(inputs, width)
     if isinstance(a, Input):
         return Input(a.variable, width)
     # A squared Kronecker product orders its units differently, so they cannot be paired off.
-    aligned = not any(isinstance(done[i], Kronecker) for i in inputs)
+    aligned = not any(isinstance(earlier[i], Kronecker) for i in inputs)
     if aligned and isinstance(a, Hadamard) and isinstance(b, Hadamard):
         return Hadamard(inputs)
     return Kronecker(inputs)
 
 
-def _skip(circuit: Circuit, index: int) -> int:
-    """Look through products with one input."""
-    while len((layer := circuit.layers[index]).inputs) == 1 and not isinstance(layer, Sum):
+def _skip_unary_products(circuit: Circuit, index: int) -> int:
+    """The first layer at or below `index` that is not a product with one input."""
+    layer = circuit.layers[index]
+    while len(layer.inputs) == 1 and not isinstance(layer, Sum):
         index = layer.inputs[0]
+        layer = circuit.layers[index]
     return index
 
 
 def _factors(circuit: Circuit, index: int) -> list[int]:
-    return [_skip(circuit, i) for i in circuit.layers[index].inputs]
+    return [_skip_unary_products(circuit, i) for i in circuit.layers[index].inputs]
 
 
 def _terms(circuit: Circuit, index: int) -> list[int]:
@@ -224,7 +268,8 @@ def _terms(circuit: Circuit, index: int) -> list[int]:
 
 def _strides(circuit: Circuit, index: int) -> dict[int, int]:
     """How far a Kronecker product's unit moves with the unit of each input."""
-    strides, stride = {}, 1
+    strides = {}
+    stride = 1
     for i in reversed(_factors(circuit, index)):
         strides[i] = stride
         if isinstance(circuit.layers[index], Kronecker):

@@ -6,50 +6,70 @@ picture stays small however large the graph.
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from squnitary.draw.svg import LETTER, MARGIN, TOP, Diagram, text
+from squnitary.draw.svg import LETTER_WIDTH, MARGIN, MIN_TEXT_HEIGHT, TOP, Diagram, text
 from squnitary.regions.text import joined
 
-_WIDTH, _ROW, _MOST_HEIGHT = 928, 20, 640
+# In pixels.
+_WIDTH = 928
+_MAX_HEIGHT = 640
+_MAX_ROW_HEIGHT = 20
+_MIN_SPLIT_WIDTH = 0.2  # a narrower band is drawn without its children
+
+
+class _Box(NamedTuple):
+    priority: int  # first, so that boxes compare by it
+    node: int
+    x: float
+    y: float
+    width: float
+    height: float
 
 
 def draw_bands(diagram: Diagram) -> str:
+    """The diagram as an SVG document of bands, with each row's totals beside it if they fit."""
     rows = diagram.heights[-1] + 1
-    step = min(_ROW, _MOST_HEIGHT / rows)
-    rank = {group: k for k, group in enumerate(diagram.colours)}
-    boxes: dict[tuple[int, int, int], tuple[int, int, float, float, float, float]] = {}
+    row_height = min(_MAX_ROW_HEIGHT, _MAX_HEIGHT / rows)
+    # Where bands compete for a pixel, the colour that comes later in the legend wins.
+    priorities = {group: rank for rank, group in enumerate(diagram.colours)}
+    boxes: dict[tuple[int, int, int], _Box] = {}
     for node, x, width, top, bottom in _bands(diagram):
-        y, height = top * step, (bottom - top) * step
+        y = top * row_height
+        height = (bottom - top) * row_height
         # Thin bands overlap a little, as gaps between them would shimmer.
-        drawn = width - 1 if width > 3 else width + 0.8, height - 1 if step > 4 else height + 0.8
-        box = node, MARGIN + x, TOP + y, *drawn
-        # Where bands compete for a pixel, the colour that comes later in the legend wins.
-        cell, entry = (int(x), int(x + width), int(y)), (rank[diagram.nodes[node].group], *box)
-        boxes[cell] = max(boxes.get(cell, entry), entry)
-    body = [diagram.box(*entry[1:]) for entry in sorted(boxes.values())]
-    totals = _totals(diagram) if step >= 12 else []
-    body += [
-        text(2 * MARGIN + _WIDTH, TOP + (rows - height - 0.5) * step + 3, total)
-        for height, total in enumerate(totals)
-    ]
-    margin = LETTER * max(map(len, totals), default=0)
-    return diagram.document(3 * MARGIN + _WIDTH + margin, TOP + rows * step, body)
+        drawn_width = width - 1 if width > 3 else width + 0.8
+        drawn_height = height - 1 if row_height > 4 else height + 0.8
+        priority = priorities[diagram.nodes[node].group]
+        box = _Box(priority, node, MARGIN + x, TOP + y, drawn_width, drawn_height)
+        pixels = (int(x), int(x + width), int(y))
+        boxes[pixels] = max(boxes.get(pixels, box), box)
+    body = []
+    for box in sorted(boxes.values()):
+        body.append(diagram.box(box.node, box.x, box.y, box.width, box.height))
+    totals = _totals(diagram) if row_height >= MIN_TEXT_HEIGHT else []
+    for level, total in enumerate(totals):
+        baseline = TOP + (rows - level - 0.5) * row_height + 3
+        body.append(text(2 * MARGIN + _WIDTH, baseline, total))
+    totals_width = LETTER_WIDTH * max(map(len, totals), default=0)
+    return diagram.document(3 * MARGIN + _WIDTH + totals_width, TOP + rows * row_height, body)
 
 
 def _bands(diagram: Diagram) -> Iterator[tuple[int, float, float, int, int]]:
     """(node, x, width, top row, bottom row). A band reaches up to its parent."""
-    nodes, rows = diagram.nodes, diagram.heights[-1] + 1
+    nodes = diagram.nodes
+    rows = diagram.heights[-1] + 1
     pending = [(len(nodes) - 1, 0.0, float(_WIDTH), 0)]
     while pending:
         node, x, width, top = pending.pop()
-        children = nodes[node].children if width >= 0.2 else ()
+        children = nodes[node].children if width >= _MIN_SPLIT_WIDTH else ()
         bottom = rows - diagram.heights[node] if children else rows
         yield node, x, width, top, bottom
         total = sum(nodes[child].size for child in children)
         for child in children:
-            share = width * nodes[child].size / total
-            pending.append((child, x, share, bottom))
-            x += share
+            child_width = width * nodes[child].size / total
+            pending.append((child, x, child_width, bottom))
+            x += child_width
 
 
 def _totals(diagram: Diagram) -> list[str]:
@@ -57,4 +77,8 @@ def _totals(diagram: Diagram) -> list[str]:
     rows = [Counter[str]() for _ in range(diagram.heights[-1] + 1)]
     for node, height in zip(diagram.nodes, diagram.heights, strict=True):
         rows[height][node.kind] += 1
-    return [joined(", ", [f"{n:,} × {kind}" for kind, n in row.items()], 3) for row in rows]
+    totals = []
+    for row in rows:
+        counts = [f"{count:,} × {kind}" for kind, count in row.items()]
+        totals.append(joined(", ", counts, most=3))
+    return totals

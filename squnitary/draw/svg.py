@@ -7,12 +7,19 @@ from functools import cached_property
 from html import escape
 from typing import NamedTuple
 
-MARGIN, TOP = 10, 54
-LETTER = 6.7  # the width of a character at the font size of 11
+from squnitary.regions.scopes import node_heights
+
+# In pixels.
+MARGIN = 10
+TOP = 54  # below the title and the legend
+LETTER_WIDTH = 6.7  # at the font size of 11
+MIN_TEXT_HEIGHT = 12
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Node(NamedTuple):
+    """A region, a partition or a layer, as a picture needs it."""
+
     children: Sequence[int]
     size: int  # the variables below it
     kind: str  # as the totals name it
@@ -30,30 +37,29 @@ class Diagram:
     tooltip: Callable[[int], str]
 
     @cached_property
-    def heights(self) -> list[int]:
-        heights: list[int] = []
-        for node in self.nodes:
-            heights.append(1 + max((heights[i] for i in node.children), default=-1))
-        return heights
+    def heights(self) -> tuple[int, ...]:
+        return node_heights(node.children for node in self.nodes)
 
     def box(self, node: int, x: float, y: float, width: float, height: float) -> str:
         """A node's rectangle, with the longest of its labels that fits."""
         fill = self.colours[self.nodes[node].group]
-        if width < 10 or height < 12:
+        if width < 10 or height < MIN_TEXT_HEIGHT:
             return rectangle(x, y, width, height, fill)
-        fits = [label for label in self.labels(node) if len(label) * LETTER <= width]
+        fits = [label for label in self.labels(node) if len(label) * LETTER_WIDTH <= width]
         label = text(x + width / 2, y + height / 2 + 4, fits[0], "middle") if fits else ""
         shape = rectangle(x, y, width, height, fill)
         return f"<g><title>{_escape(self.tooltip(node))}</title>{shape}{label}</g>"
 
     def document(self, width: float, height: float, body: Sequence[str]) -> str:
         """The picture under its title and legend, on white so that dark notebooks show it too."""
-        legend, x, used = [], MARGIN, {node.group for node in self.nodes}
+        used = {node.group for node in self.nodes}
+        legend = []
+        x = MARGIN
         for group, colour in self.colours.items():
             if group in used:
                 legend += [rectangle(x, 30, 12, 12, colour), text(x + 17, 40, group)]
-                x += 34 + len(group) * LETTER
-        width = round(max(width, x, len(self.title) * LETTER + 2 * MARGIN))
+                x += 34 + len(group) * LETTER_WIDTH
+        width = round(max(width, x, len(self.title) * LETTER_WIDTH + 2 * MARGIN))
         height = round(height + MARGIN)
         start = (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -80,4 +86,5 @@ def text(x: float, y: float, content: str, anchor: str = "start") -> str:
 
 
 def _escape(content: str) -> str:
+    """Names come from users' files, and may hold characters that XML forbids even when escaped."""
     return escape(_NOT_XML.sub("\ufffd", content))

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from squnitary._checks import require_integer
+from squnitary.circuit.build import MAX_WIDTH
 from squnitary.models import Model
 from squnitary.networks.canonical import tree_of
 from squnitary.networks.tree import Tree, lq, to_model, transform, unfold
-from squnitary.regions.graph import require_size
 
 
 def compress(
@@ -15,17 +16,26 @@ def compress(
     input_width: int | None = None,
     cutoff: float = 0.0,
 ) -> tuple[Model, float]:
-    """A narrower unitary model, and the discarded weight ε: 1 − |⟨old|new⟩|² ≤ ε.
+    """Narrow a model: each cut keeps the leading eigenvectors of its reduced density matrix.
 
-    Each cut keeps the `width` leading eigenvectors of its reduced density matrix, and fewer if the
-    eigenvalues left out add up to less than `cutoff`. `input_width` is the cap at the cuts around
-    single variables, and defaults to `width`. ε is the sum of all eigenvalues left out.
+    Args:
+        model: A structured model.
+        width: The most eigenvectors that a cut keeps. None for no cap.
+        input_width: The cap at the cuts around single variables. By default `width`.
+        cutoff: A cut keeps fewer if the eigenvalues that it leaves out add up to less than this.
+
+    Returns:
+        A unitary model, and the sum ε of all eigenvalues left out: 1 − |⟨old|new⟩|² ≤ ε.
+
+    Raises:
+        ValueError: There is neither a cap nor a cutoff, one is out of range, or as in
+            `canonicalize`.
     """
     if width is None and input_width is None and not cutoff:
         raise ValueError("compress needs a width, an input_width or a cutoff.")
     for name, value in (("width", width), ("input_width", input_width)):
         if value is not None:
-            require_size(name, value)
+            require_integer(name, value, most=MAX_WIDTH)
     if not 0 <= cutoff < 1:
         raise ValueError(f"cutoff must be at least 0 and below 1, not {cutoff!r}.")
     tree, discarded = truncate(tree_of(model), width, input_width or width, cutoff)
@@ -47,16 +57,19 @@ def truncate(
         node, done = path.pop()
         children = tree.nodes[node].children
         if done < len(children):
-            child, axis = children[done], done + 1
+            # Move the centre down into the next child.
+            child = children[done]
+            axis = done + 1
             left, rows = lq(unfold(tensors[node], axis))
             others = tensors[node].swapaxes(0, axis).shape[1:]
             tensors[node] = rows.reshape(-1, *others).swapaxes(0, axis)
             tensors[child] = transform(left.T, tensors[child])
             path += [(node, done + 1), (child, 0)]
         elif path:
+            # Cut the bond to the parent, and move the centre up.
             parent, axis = path[-1]
             u, singular, rows = np.linalg.svd(unfold(tensors[node], 0), full_matrices=False)
-            kept, lost = _choose(singular**2, width if children else input_width, cutoff)
+            kept, lost = _choose_rank(singular**2, width if children else input_width, cutoff)
             discarded += lost
             tensors[node] = rows[:kept].reshape(kept, *tensors[node].shape[1:])
             left = u[:, :kept] * (singular[:kept] / np.linalg.norm(singular[:kept]))
@@ -66,8 +79,9 @@ def truncate(
             return Tree(nodes, tree.bases), discarded
 
 
-def _choose(spectrum: np.ndarray, width: int | None, cutoff: float) -> tuple[int, float]:
-    """How many of the decreasing eigenvalues to keep, and the share of the rest."""
+def _choose_rank(spectrum: np.ndarray, width: int | None, cutoff: float) -> tuple[int, float]:
+    """How many of the decreasing eigenvalues to keep, and the rest as a fraction of all."""
     tails = np.cumsum(spectrum[::-1])[::-1] / spectrum.sum()
     kept = max(1, int(np.count_nonzero(tails[:width] >= cutoff)))
-    return kept, float(tails[kept]) if kept < len(tails) else 0.0
+    lost = float(tails[kept]) if kept < len(tails) else 0.0
+    return kept, lost

@@ -1,5 +1,6 @@
 """Widening a model without changing its amplitude."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -8,11 +9,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from squnitary._checks import require_integer
+from squnitary.circuit.build import MAX_WIDTH
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
 from squnitary.models import Mixture, Model
 from squnitary.networks.scaled import outer_sum
 from squnitary.networks.tree import lq, require_room
-from squnitary.regions.graph import require_size
 
 M = TypeVar("M", Model, Mixture)
 
@@ -21,11 +23,24 @@ def grow(model: M, width: int, *, input_width: int | None = None, key: Any = Non
     """A model with the same layers and amplitude, widened as far towards `width` as it can be.
 
     New units are random functions that the old ones read with weight zero. Those weights have a
-    gradient at once, and the new units from the second step on. `input_width` defaults to `width`.
-    No layer is narrowed, and a unitary model stays within U1 and U3. Start a new optimiser state.
+    gradient at once, and the new units from the second step on. No layer is narrowed, and a unitary
+    model stays within U1 and U3. To train it, start a new optimiser state.
+
+    Args:
+        model: Any model, structured or not, or a mixture.
+        width: The width that sums grow towards.
+        input_width: The width that input layers grow towards. By default `width`.
+        key: A JAX key for the new units. By default that of seed 0.
+
+    Raises:
+        TypeError: `model` is neither a `Model` nor a `Mixture`.
+        ValueError: A width is not a positive integer, or the result would hold more than 2²⁹
+            numbers.
     """
-    width = require_size("width", width)
-    input_width = width if input_width is None else require_size("input_width", input_width)
+    width = require_integer("width", width, most=MAX_WIDTH)
+    if input_width is None:
+        input_width = width
+    input_width = require_integer("input_width", input_width, most=MAX_WIDTH)
     key = jax.random.key(0) if key is None else key
     if isinstance(model, Mixture):
         grown = tuple(
@@ -37,11 +52,11 @@ def grow(model: M, width: int, *, input_width: int | None = None, key: Any = Non
         raise TypeError(f"Expected a Model or a Mixture, not a {type(model).__name__}.")
     circuit = widen(model.circuit, width, input_width, model.unitary)
     require_room(circuit.num_parameters, "The grown model", "Choose a smaller width.")
-    random = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
     weights = _embed(model.circuit, circuit, model.layer_weights())
-    groups = [(i,) for i, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
-    for group in (*groups, *circuit.input_layers):
-        _add_rows(weights, {i: circuit.widths[i] for i in group}, model.unitary, random)
+    sums = [(i,) for i, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
+    for group in (*sums, *circuit.input_layers):
+        _add_rows(weights, {i: circuit.widths[i] for i in group}, model.unitary, rng)
     return Model.from_layer_weights(circuit, weights, unitary=model.unitary, dtype=model.dtype)
 
 
@@ -52,8 +67,9 @@ def widen(circuit: Circuit, width: int, input_width: int, unitary: bool) -> Circ
     for basis, group in zip(circuit.bases, circuit.input_layers, strict=True):
         spare = (basis.size - sum(old[i] for i in group)) // len(group)
         for i in group:
-            widths[i] = max(old[i], min(input_width, old[i] + spare) if unitary else input_width)
-    for i in _fixed(circuit):
+            cap = min(input_width, old[i] + spare) if unitary else input_width
+            widths[i] = max(old[i], cap)
+    for i in _fixed_layers(circuit):
         widths[i] = old[i]
     while _narrow(circuit, widths, unitary):
         pass
@@ -64,18 +80,20 @@ def widen(circuit: Circuit, width: int, input_width: int, unitary: bool) -> Circ
     return Circuit(layers, circuit.bases)
 
 
-def _fixed(circuit: Circuit) -> Iterable[int]:
-    """Layers that keep their width: the factors of the root, and those of a Kronecker product whose
-    units a Hadamard product pairs off, since new units would come between them.
+def _fixed_layers(circuit: Circuit) -> Iterable[int]:
+    """The layers that keep their width.
+
+    Those are the factors of the root, and those of a Kronecker product that a Hadamard product
+    reads: new units would come between the old ones, and change which are multiplied together.
     """
     layers = circuit.layers
     fixed = {circuit.root}
     for index in reversed(range(len(layers))):
         layer = layers[index]
-        pairs_off = isinstance(layer, Hadamard) and any(
+        reads_kronecker = isinstance(layer, Hadamard) and any(
             isinstance(layers[i], Kronecker) for i in layer.inputs
         )
-        if pairs_off or (index in fixed and not isinstance(layer, Sum)):
+        if reads_kronecker or (index in fixed and not isinstance(layer, Sum)):
             fixed.update(layer.inputs)
     return fixed
 
@@ -85,15 +103,16 @@ def _narrow(circuit: Circuit, widths: list[int], unitary: bool) -> bool:
     for index, layer in enumerate(circuit.layers):
         below = [widths[i] for i in layer.inputs]
         if isinstance(layer, Kronecker):
-            widths[index] = int(np.prod(below, dtype=object))
+            widths[index] = math.prod(below)
         elif isinstance(layer, Hadamard):
             widths[index] = min(below)
         elif isinstance(layer, Sum) and unitary:
             widths[index] = min(widths[index], sum(below))
     before = widths.copy()
     for index, layer in reversed(list(enumerate(circuit.layers))):
-        for i in layer.inputs if isinstance(layer, Hadamard) else ():
-            widths[i] = min(widths[i], widths[index])
+        if isinstance(layer, Hadamard):
+            for i in layer.inputs:
+                widths[i] = min(widths[i], widths[index])
     return widths != before
 
 
@@ -103,7 +122,8 @@ def _embed(old: Circuit, new: Circuit, weights: dict[int, np.ndarray]) -> dict[i
     embedded = {}
     for index, layer in enumerate(old.layers):
         if isinstance(layer, Kronecker):
-            steps, stride = [], 1
+            steps = []
+            stride = 1
             for i in reversed(layer.inputs):
                 steps.append(stride * places[i])
                 stride *= new.widths[i]
@@ -124,19 +144,21 @@ def _add_rows(
     weights: dict[int, np.ndarray],
     widths: dict[int, int],
     unitary: bool,
-    random: np.random.Generator,
+    rng: np.random.Generator,
 ) -> None:
     """Fill a sum's weight, or those of one variable's input layers, up to their new widths."""
     old = np.concatenate([weights[i] for i in widths])
     shape = (sum(widths.values()) - len(old), old.shape[1])
     if not shape[0]:
         return
-    rows = random.normal(size=shape)
+    rows = rng.normal(size=shape)
     if old.dtype.kind == "c":
-        rows = rows + 1j * random.normal(size=shape)
+        rows = rows + 1j * rng.normal(size=shape)
     if unitary:
-        rows = lq(np.concatenate([old, rows]))[1][len(old) :]
+        _, orthonormal = lq(np.concatenate([old, rows]))
+        rows = orthonormal[len(old) :]
     else:
+        # As long as the old rows, so that one learning rate suits both.
         length = np.linalg.norm(old.astype(rows.dtype), axis=1).mean() or 1.0
         rows *= length / np.linalg.norm(rows, axis=1, keepdims=True)
     for i, width in widths.items():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,13 @@ from squnitary.networks.ttn import Inputs, as_tensor, from_ttn, refuse_quimb
 def from_mps(tensors: Sequence[Any], inputs: Inputs = None, *, dtype: Any = None) -> Model:
     """The unitary model, on `sq.regions.chain`, of an MPS in any gauge and of any norm.
 
-    The tensors are shaped (left, physical, right), with outer bonds of size 1, and site i becomes
-    variable i. `inputs` and `dtype` are those of `from_ttn`.
+    Args:
+        tensors: Arrays shaped (left, physical, right), with outer bonds of size 1. Site i becomes
+            variable i.
+        inputs, dtype: As in `from_ttn`.
+
+    Raises:
+        ValueError: A tensor has another shape or does not fit its neighbour, or as in `from_ttn`.
     """
     refuse_quimb(tensors)
     arrays = [as_tensor(tensor, site) for site, tensor in enumerate(tensors)]
@@ -47,47 +52,59 @@ def to_mps(model: Model) -> list[np.ndarray]:
     A model on `sq.regions.chain` gives the left-canonical form. Any other tree whose regions are
     runs of consecutive variables converts exactly too, with the product of the widths that cross
     a gap for its bond.
+
+    Returns:
+        Arrays shaped (left, physical, right), in double precision.
+
+    Raises:
+        ValueError: A region skips a variable, the MPS would hold more than 2²⁹ numbers, or as in
+            `canonicalize`.
     """
     return tree_to_mps(binary(tree_of(model)))
 
 
 def is_chain(tree: Tree) -> bool:
     """Whether a binary tree is an MPS as it stands, with its root anywhere along it."""
-    nodes = tree.nodes
-    forks = (all(nodes[i].children for i in node.children) for node in nodes[:-1] if node.children)
-    return _gap(tree) is None and not any(forks)
+    for node in tree.nodes[:-1]:
+        if node.children and all(tree.nodes[child].children for child in node.children):
+            return False
+    return _skipped_variable(tree) is None
 
 
 def tree_to_mps(tree: Tree) -> list[np.ndarray]:
-    if (variable := _gap(tree)) is not None:
+    """`to_mps` for a binary tree."""
+    variable = _skipped_variable(tree)
+    if variable is not None:
         raise ValueError(
             f"An MPS needs regions of consecutive variables, but the model has a region that skips "
             f"variable {variable}. Use to_ttn."
         )
-    cores = [core for _, core in sorted(_cores(tree), key=lambda found: found[0])]
+    cores = sorted(_cores(tree), key=lambda core: core.position)
     require_room(
-        sum(carried**2 * core.size for carried, core, _ in cores),
+        sum(core.passing_bond**2 * core.tensor.size for core in cores),
         "The MPS",
         "Compress the model first, or use to_ttn.",
     )
     sites: list[np.ndarray] = []
-    waiting = None  # matrices that belong to the next site
-    for carried, core, is_site in cores:
-        left, size, right = core.shape
-        core = np.einsum("cd,lpr->clpdr", np.eye(carried), core)
-        core = core.reshape(carried * left, size, carried * right)
+    waiting = None  # a matrix that belongs to the next site
+    for _, tensor, passing_bond, is_site in cores:
+        left, size, right = tensor.shape
+        tensor = np.einsum("cd,lpr->clpdr", np.eye(passing_bond), tensor)
+        tensor = tensor.reshape(passing_bond * left, size, passing_bond * right)
         if waiting is not None:
-            core, waiting = transform(waiting, core), None
+            tensor = transform(waiting, tensor)
+            waiting = None
+        # A tensor without a site joins the neighbour that leaves the smaller bond between them.
         if is_site:
-            sites.append(core)
-        elif core.shape[2] <= len(core) == sites[-1].shape[2]:
-            sites[-1] = sites[-1] @ core[:, 0]
+            sites.append(tensor)
+        elif tensor.shape[2] <= len(tensor) == sites[-1].shape[2]:
+            sites[-1] = sites[-1] @ tensor[:, 0]
         else:
-            waiting = core[:, 0]
+            waiting = tensor[:, 0]
     return sites
 
 
-def _gap(tree: Tree) -> int | None:
+def _skipped_variable(tree: Tree) -> int | None:
     """A variable that some region of a binary tree skips."""
     sizes = tree.sizes()
     for node in tree.nodes:
@@ -98,31 +115,42 @@ def _gap(tree: Tree) -> int | None:
     return None
 
 
-def _cores(tree: Tree) -> Iterator[tuple[float, tuple[int, np.ndarray, bool]]]:
+class _Core(NamedTuple):
+    """A tensor of the tree, laid on the line of the sites."""
+
+    position: float  # its variable, or halfway between two
+    tensor: np.ndarray  # (left, physical or 1, right)
+    passing_bond: int  # the size of all bonds that pass over it
+    is_site: bool
+
+
+def _cores(tree: Tree) -> Iterator[_Core]:
     """Lay the tree along a line, each node between its children, so that no two bonds cross.
 
-    Yields each tensor's position, the size of the bonds that pass over it, the tensor as (left,
-    physical or 1, right), and whether it has a site. A leaf joins its parent if it lies between
-    that and the grandparent.
+    A leaf joins its parent if it lies between that and the grandparent.
     """
     nodes = tree.nodes
+    # The root's bond, of size 1, leaves on the right, unless only its left child is a leaf.
     opens_right = [bool(nodes[child].children) for child in nodes[-1].children] != [False, True]
-    pending = [(tree.root, opens_right, 1)]  # a node, the side of its parent, the bonds over it
+    pending = [(tree.root, opens_right, 1)]
     while pending:
-        index, parent_on_right, carried = pending.pop()
+        index, parent_on_right, passing_bond = pending.pop()
         tensor, children, first = nodes[index]
         if not children:
-            yield first, (carried, tensor.T[None] if parent_on_right else tensor[..., None], True)
+            core = tensor.T[None] if parent_on_right else tensor[..., None]
+            yield _Core(first, core, passing_bond, is_site=True)
             continue
-        width, (left, right) = len(tensor), children
-        inner, outer = (right, left) if parent_on_right else (left, right)
-        pending.append((outer, parent_on_right, carried))
+        outer, inner = children if parent_on_right else children[::-1]
+        pending.append((outer, parent_on_right, passing_bond))
         if not nodes[inner].children:
             core = transform(nodes[inner].tensor.T, tensor, 2 if parent_on_right else 1)
             core = core.transpose(1, 2, 0) if parent_on_right else core
-            yield nodes[inner].first, (carried, core, True)
+            yield _Core(nodes[inner].first, core, passing_bond, is_site=True)
             continue
-        pending.append((inner, not parent_on_right, carried * width))
-        rows = tensor.shape[1] if parent_on_right else math.prod(tensor.shape[:2])
-        core = (tensor.swapaxes(0, 1) if parent_on_right else tensor).reshape(rows, 1, -1)
-        yield nodes[right].first - 0.5, (carried, core, False)
+        # The bond to the parent passes over the whole inner child.
+        pending.append((inner, not parent_on_right, passing_bond * len(tensor)))
+        if parent_on_right:
+            core = tensor.swapaxes(0, 1).reshape(tensor.shape[1], 1, -1)
+        else:
+            core = tensor.reshape(math.prod(tensor.shape[:2]), 1, -1)
+        yield _Core(nodes[children[1]].first - 0.5, core, passing_bond, is_site=False)

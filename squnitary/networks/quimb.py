@@ -15,8 +15,14 @@ def from_quimb(
 ) -> Model:
     """The unitary model of a `MatrixProductState`, or of any quimb network without loops.
 
-    `indices` names the open index of each variable in turn, and defaults to the network's site
-    indices. `inputs` and `dtype` are those of `from_ttn`. The network is left as it is.
+    Args:
+        network: A quimb `TensorNetwork`. It is left as it is.
+        inputs, dtype: As in `from_ttn`.
+        indices: The open index of each variable in turn. By default the network's site indices.
+
+    Raises:
+        TypeError: `network` is not quimb's.
+        ValueError: `indices` is needed or does not name the open indices, or as in `from_ttn`.
     """
     if not hasattr(network, "tensor_map"):
         raise TypeError(f"Expected a quimb TensorNetwork, not a {type(network).__name__}.")
@@ -27,32 +33,47 @@ def from_quimb(
                 "Pass its open indices in the variables' order, as indices=[...]."
             )
         indices = tuple(network.site_inds)
-    if unknown := set(indices) - set(network.outer_inds()):
+    unknown = set(indices) - set(network.outer_inds())
+    if unknown:
         raise ValueError(f"The network has no open index {min(unknown)!r}.")
     variables: dict[Any, Any] = {name: variable for variable, name in enumerate(indices)}
     if len(variables) < len(indices):
         raise ValueError("indices names one index twice.")
     tensors = list(network.fuse_multibonds())
-    if all(sum(name in variables for name in tensor.inds) == 1 for tensor in tensors):
+
+    def labels(tensor: Any) -> list[Any]:
+        return [variables.get(name, name) for name in tensor.inds]
+
+    def sites(tensor: Any) -> list[int]:
+        return [variables[name] for name in tensor.inds if name in variables]
+
+    if all(len(sites(tensor)) == 1 for tensor in tensors):
         # Root an MPS at its last site, with the bond before the site, as `from_mps` does.
-        tensors.sort(key=lambda tensor: max(variables.get(name, -1) for name in tensor.inds))
+        tensors.sort(key=sites)
         tensors = [t.transpose(*sorted(t.inds, key=variables.__contains__)) for t in tensors]
-    labels = [[variables.get(name, name) for name in tensor.inds] for tensor in tensors]
-    return from_ttn([tensor.data for tensor in tensors], labels, inputs, dtype=dtype)
+    arrays = [tensor.data for tensor in tensors]
+    return from_ttn(arrays, [labels(tensor) for tensor in tensors], inputs, dtype=dtype)
 
 
 def to_quimb(model: Model) -> Any:
     """The normalised state of a structured model, with index "k0" for variable 0 and so on.
 
-    A chain gives a `MatrixProductState`, and any other tree a `TensorNetworkGenVector`.
+    Returns:
+        A `MatrixProductState` for a chain, and a `TensorNetworkGenVector` for any other tree.
+
+    Raises:
+        ImportError: quimb is not installed.
+        ValueError: As in `canonicalize`.
     """
     try:
         import quimb.tensor as qtn
     except ImportError as error:
         raise ImportError("to_quimb needs quimb: pip install 'squnitary[quimb]'") from error
     tree = tree_of(model)
-    if is_chain(chain := binary(tree)):
-        arrays = tree_to_mps(chain)
+    binary_tree = binary(tree)
+    if is_chain(binary_tree):
+        arrays = tree_to_mps(binary_tree)
+        # quimb's end tensors have no outer bond.
         arrays[0] = arrays[0][0]
         arrays[-1] = arrays[-1][..., 0]
         return qtn.MatrixProductState(arrays, shape="lpr")

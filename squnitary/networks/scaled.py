@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_ZERO = -(2**40)  # the exponent of a row of zeros
+_ZERO_EXPONENT = -(2**40)  # of a row of zeros: below any other, and far from overflowing
+_MAX_SHIFT = 4096  # past the range of float64, and within that of the int32 that ldexp takes
 
 
 class Scaled(NamedTuple):
@@ -28,9 +29,11 @@ class Factored(NamedTuple):
 
     @classmethod
     def whole(cls, rows: Scaled) -> "Factored":
+        """A product of one factor."""
         return cls([rows], np.arange(len(rows.matrix)))
 
     def formed(self) -> Scaled:
+        """The product written out, with its rows in the order of the layer's units."""
         if len(self.factors) == 1:
             return self.factors[0]
         matrix, exponents = reduce(kronecker, self.factors)
@@ -40,14 +43,16 @@ class Factored(NamedTuple):
 
 def scaled(matrix: np.ndarray, columns: np.ndarray | int = 0, rows: np.ndarray | int = 0) -> Scaled:
     """diag(2^rows) · matrix · diag(2^columns), with the largest entry of each row near 1."""
-    sizes = np.where(matrix == 0, _ZERO, np.frexp(np.abs(matrix))[1].astype(np.int64) + columns)
-    top = sizes.max(axis=1)
-    shift = np.minimum(np.maximum(columns - top[:, None], -4096), 4096).astype(np.int32)
+    _, exponents = np.frexp(np.abs(matrix))
+    exponents = np.where(matrix == 0, _ZERO_EXPONENT, exponents.astype(np.int64) + columns)
+    largest = exponents.max(axis=1)
+    shift = np.maximum(columns - largest[:, None], -_MAX_SHIFT)
+    shift = np.minimum(shift, _MAX_SHIFT).astype(np.int32)
     result = np.empty(matrix.shape, matrix.dtype)
     result.real = np.ldexp(np.real(matrix), shift)
     if matrix.dtype.kind == "c":
         result.imag = np.ldexp(np.imag(matrix), shift)
-    return Scaled(result, np.maximum(top + rows, _ZERO))
+    return Scaled(result, np.maximum(largest + rows, _ZERO_EXPONENT))
 
 
 def hadamard(a: Scaled, b: Scaled) -> Scaled:
@@ -57,6 +62,7 @@ def hadamard(a: Scaled, b: Scaled) -> Scaled:
 
 
 def kronecker(a: Scaled, b: Scaled) -> Scaled:
+    """Row (i, j) is a[i] ⊗ b[j]."""
     return scaled(np.kron(a.matrix, b.matrix), rows=outer_sum([a.exponents, b.exponents]))
 
 
@@ -64,13 +70,20 @@ def mix(weight: np.ndarray, inputs: Sequence[Factored]) -> Scaled:
     """Σᵢ Wᵢ inputs[i] for the weight W = [W₁ … Wₙ]."""
     starts = np.cumsum([0, *(len(value.units) for value in inputs)])
     order = np.concatenate([starts[i] + value.units for i, value in enumerate(inputs)])
-    columns = [outer_sum([factor.exponents for factor in value.factors]) for value in inputs]
+    # The inputs' exponents move into the columns of the weight, which then has one for each row.
+    columns = []
+    for value in inputs:
+        columns.append(outer_sum([factor.exponents for factor in value.factors]))
     weight, rows = scaled(weight[:, order], np.concatenate(columns))
-    terms = (_times(weight[:, starts[i] : starts[i + 1]], value) for i, value in enumerate(inputs))
+    terms = (
+        _times_factored(weight[:, starts[i] : starts[i + 1]], value)
+        for i, value in enumerate(inputs)
+    )
     return scaled(reduce(np.add, terms), rows=rows)
 
 
-def _times(block: np.ndarray, value: Factored) -> np.ndarray:
+def _times_factored(block: np.ndarray, value: Factored) -> np.ndarray:
+    """`block` times the Kronecker product of the factors' matrices, which is never formed."""
     # Each pass contracts the leading axis of the columns and puts the result last.
     for matrix, _ in value.factors:
         block = block.reshape(len(block), len(matrix), -1).swapaxes(1, 2) @ matrix

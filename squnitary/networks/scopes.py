@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Sum
 
 _MAX_CHILDREN = 32  # a tensor has one axis per child, and NumPy allows few more
 
-Key = tuple[int, int]  # (smallest variable, number of variables) names a scope within a tree
+
+class Key(NamedTuple):
+    """Names a scope. Within a tree, scopes with one smallest variable differ in size."""
+
+    first: int  # the smallest variable
+    size: int
 
 
 @dataclass
@@ -25,35 +31,43 @@ class Scope:
 def scopes(circuit: Circuit) -> tuple[list[Scope], list[Key]]:
     """The scopes of a smooth, structured circuit, children first, and the key of each layer."""
     keys: list[Key] = []
-    found: dict[Key, Scope] = {}
+    by_key: dict[Key, Scope] = {}
     read_from_above = {circuit.root}
     for index, layer in enumerate(circuit.layers):
         below = [keys[i] for i in layer.inputs]
         is_product = not isinstance(layer, Input | Sum) and len(below) > 1
         if is_product:
-            keys.append((min(below)[0], sum(size for _, size in below)))
+            key = Key(min(below).first, sum(child.size for child in below))
+        elif isinstance(layer, Input):
+            key = Key(layer.variable, 1)
         else:
-            keys.append((layer.variable, 1) if isinstance(layer, Input) else below[0])
-        scope = found.setdefault(keys[-1], Scope(keys[-1]))
+            key = below[0]
+        keys.append(key)
+        scope = by_key.setdefault(key, Scope(key))
         scope.layers.append(index)
         if is_product:
             scope.products.append(index)
+            # One tensor for a Hadamard product would be exponential in its number of inputs.
             scope.pairwise |= len(below) > (2 if isinstance(layer, Hadamard) else _MAX_CHILDREN)
-            scope.children = sorted(below) if scope.pairwise else scope.children or below
+            if scope.pairwise:
+                scope.children = sorted(below)
+            elif not scope.children:
+                scope.children = below
             read_from_above.update(layer.inputs)
     for index in sorted(read_from_above):
-        found[keys[index]].outputs.append(index)
-    return sorted(found.values(), key=lambda scope: scope.layers[-1]), keys
+        by_key[keys[index]].outputs.append(index)
+    return sorted(by_key.values(), key=lambda scope: scope.layers[-1]), keys
 
 
-def count_entries(circuit: Circuit, found: list[Scope]) -> int:
+def count_entries(circuit: Circuit, scope_list: list[Scope]) -> int:
     """An estimate, from shapes alone, of the numbers that the canonical form takes."""
     widths: dict[Key, int] = {}
     total = 0
-    for scope in found:
-        below = [widths[key] for key in scope.children] or [circuit.bases[scope.key[0]].size]
+    for scope in scope_list:
+        below = [widths[key] for key in scope.children] or [circuit.bases[scope.key.first].size]
         if scope.pairwise:
-            rows, joined = sum(circuit.widths[i] for i in scope.products), below[0]
+            rows = sum(circuit.widths[i] for i in scope.products)
+            joined = below[0]
             for width in below[1:-1]:
                 total += min(rows, joined * width) * joined * width
                 joined = min(rows, joined * width)

@@ -13,7 +13,11 @@ from squnitary.regions.scopes import describe
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cut:
-    """A split of the variables in two. `spectrum` holds the squared Schmidt values, decreasing."""
+    """A split of the variables in two, as `cuts` and `entanglement` return it.
+
+    Attributes:
+        spectrum: The squared Schmidt values, (rank,), decreasing and with sum 1.
+    """
 
     spectrum: np.ndarray
     _side: np.ndarray  # a view of one array for all cuts, so that a long chain takes linear memory
@@ -34,22 +38,34 @@ class Cut:
 
 
 def cuts(model: Model) -> list[Cut]:
-    """The cut around each region of a structured model but the root, children before parents."""
+    """The cut around each region of a structured model but the root, children before parents.
+
+    The argument and errors are those of `canonicalize`.
+    """
     return tree_cuts(tree_of(model))
 
 
 def entanglement(model: Model, variables: Iterable[int]) -> Cut:
-    """The cut with `variables` on one side. Use `cuts` for many: it takes no longer than one."""
-    found = cuts(model)
+    """The cut with `variables` on one side. Use `cuts` for many: it takes no longer than one.
+
+    Args:
+        model: A structured model.
+        variables: A region of its tree, or all variables outside one.
+
+    Raises:
+        ValueError: `variables` is neither, or as in `canonicalize`.
+    """
+    all_cuts = cuts(model)
     side = set(variables)
-    if unknown := side - set(range(model.num_variables)):
+    unknown = side - set(range(model.num_variables))
+    if unknown:
         raise ValueError(
             f"The model has variables 0-{model.num_variables - 1}, and no {unknown.pop()!r}."
         )
     if not 0 < len(side) < model.num_variables:
         raise ValueError("A cut needs at least one variable on each side.")
     for wanted in (side, set(range(model.num_variables)) - side):
-        for cut in found:
+        for cut in all_cuts:
             if len(cut._side) == len(wanted) and set(cut.variables) == wanted:
                 return cut
     raise ValueError(
@@ -62,11 +78,11 @@ def tree_cuts(tree: Tree) -> list[Cut]:
     """One pass down a canonical tree, with a factor C of each reduced density matrix C C†."""
     sizes = tree.sizes()
     order = np.empty(sizes[-1], int)  # the variables, laid out so that each region is a slice
-    above = {tree.root: (np.ones((1, 1)), 0)}
-    found = {}
+    pending = {tree.root: (np.ones((1, 1)), 0)}  # each node's C, and its start in `order`
+    cut_of = {}
     for index in range(tree.root, -1, -1):
         node = tree.nodes[index]
-        factor, start = above.pop(index)
+        factor, start = pending.pop(index)
         if not node.children:
             order[start] = node.first
             continue
@@ -74,7 +90,7 @@ def tree_cuts(tree: Tree) -> list[Cut]:
         for axis, child in enumerate(node.children, 1):
             u, singular, _ = np.linalg.svd(unfold(centre, axis), full_matrices=False)
             singular /= np.linalg.norm(singular)
-            above[child] = (u * singular, start)
-            found[child] = Cut(singular**2, order[start : start + sizes[child]])
+            pending[child] = (u * singular, start)
+            cut_of[child] = Cut(singular**2, order[start : start + sizes[child]])
             start += sizes[child]
-    return [found[index] for index in range(tree.root)]
+    return [cut_of[index] for index in range(tree.root)]

@@ -45,7 +45,8 @@ class Tree:
 def to_circuit(tree: Tree) -> tuple[Circuit, dict[int, np.ndarray]]:
     """An input layer for each leaf, and a sum over a Kronecker product for each other node."""
     layers: list[Layer] = []
-    weights, outputs = {}, []
+    weights = {}
+    outputs = []  # each node's last layer
     for tensor, children, first in tree.nodes:
         if not children:
             layers.append(Input(first, len(tensor)))
@@ -70,21 +71,21 @@ def binary(tree: Tree) -> Tree:
     Children a, b, c become ((a, b), c). A canonical tree stays canonical.
     """
     nodes: list[Node] = []
-    moved: list[int] = []
+    new_position: list[int] = []
     for node in tree.nodes:
         order = np.argsort([tree.nodes[child].first for child in node.children])
-        children = [moved[node.children[i]] for i in order]
+        children = [new_position[node.children[i]] for i in order]
         tensor = node.tensor.transpose(0, *(order + 1)) if children else node.tensor
-        upper = []
-        while tensor.ndim > 3:
+        split_off = []
+        while tensor.ndim > 3:  # split the last child off, into a node above the others
             width, *others, last = tensor.shape
             left, rows = lq(np.moveaxis(tensor, -1, 1).reshape(width * last, -1))
-            upper.append(left.reshape(width, last, -1).swapaxes(1, 2))
+            split_off.append(left.reshape(width, last, -1).swapaxes(1, 2))
             tensor = rows.reshape(-1, *others)
         nodes.append(Node(tensor, tuple(children[:2]), node.first))
         for child in children[2:]:
-            nodes.append(Node(upper.pop(), (len(nodes) - 1, child), node.first))
-        moved.append(len(nodes) - 1)
+            nodes.append(Node(split_off.pop(), (len(nodes) - 1, child), node.first))
+        new_position.append(len(nodes) - 1)
     return Tree(nodes, tree.bases)
 
 
@@ -107,6 +108,7 @@ def transform(matrix: np.ndarray, tensor: np.ndarray, axis: int = 0) -> np.ndarr
 
 
 def require_room(entries: int, what: str, remedy: str) -> None:
+    """Raise a ValueError, with `what` and `remedy` in it, if a result has too many entries."""
     if entries > MAX_ENTRIES:
         raise ValueError(
             f"{what} would hold {entries:,} numbers, and the limit is {MAX_ENTRIES:,}. {remedy}"

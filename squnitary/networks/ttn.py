@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from squnitary._checks import is_integer
 from squnitary.bases import Basis, Categorical
 from squnitary.models import Model
 from squnitary.networks.canonical import canonical_tree, tree_of
@@ -26,12 +27,17 @@ def from_ttn(
     """The unitary model of a network without loops, in any gauge and of any norm.
 
     Args:
-        tensors: the arrays. The last is the root of the model's tree.
-        labels: for each array, one label per axis. An integer is a variable, and the variables
+        tensors: The arrays. The last is the root of the model's tree.
+        labels: For each array, one label per axis. An integer is a variable, and the variables
             are 0 to n − 1. A string is a bond, which two tensors share. A bond of size 1 may be
             left open.
-        inputs: the basis that indexes the variables' axes, or one each. By default `Categorical`.
-        dtype: by default real if all arrays are, and as precise as JAX is set to be.
+        inputs: The basis that indexes the variables' axes, or one each. By default `Categorical`.
+        dtype: By default real if all arrays are, and as precise as JAX is set to be.
+
+    Raises:
+        ValueError: The labels, sizes or bases do not fit together, the network has a loop, or its
+            state is zero or not finite.
+        TypeError: A tensor does not hold numbers, or a label is neither an integer nor a string.
     """
     refuse_quimb(tensors)
     arrays = [as_tensor(tensor, index) for index, tensor in enumerate(tensors)]
@@ -39,8 +45,12 @@ def from_ttn(
     if not arrays or len(arrays) != len(axes):
         raise ValueError(f"Got {len(arrays)} tensors and {len(axes)} lists of labels.")
     places = _places(arrays, axes)
-    sizes = {label: arrays[i].shape[axis] for label, ((i, axis), *_) in places.items()}
-    bases = _bases(inputs, {v: size for v, size in sizes.items() if not isinstance(v, str)})
+    sizes = {}
+    for label, ends in places.items():
+        if not isinstance(label, str):
+            index, axis = ends[0]
+            sizes[label] = arrays[index].shape[axis]
+    bases = _bases(inputs, sizes)
     tree = Tree(_nodes(arrays, axes, places), bases)
     return to_model(canonical_tree(*to_circuit(tree)), dtype)
 
@@ -49,27 +59,33 @@ def to_ttn(model: Model) -> tuple[list[np.ndarray], list[tuple[Label, ...]]]:
     """The tensors and labels, as `from_ttn` takes them, of the normalised state of a model.
 
     Children come before parents. Each tensor but the root has the bond to its parent first and is
-    an isometry along it. Each variable has a matrix of its own.
+    an isometry along it. Each variable has a matrix of its own. The argument and errors are those
+    of `canonicalize`.
     """
     return tree_to_ttn(tree_of(model))
 
 
 def tree_to_ttn(tree: Tree) -> tuple[list[np.ndarray], list[tuple[Label, ...]]]:
-    nodes = tree.nodes
-    tensors = [np.ascontiguousarray(node.tensor) for node in nodes]
-    labels: list[tuple[Label, ...]] = [
-        (f"b{index}", *([f"b{child}" for child in node.children] or [int(node.first)]))
-        for index, node in enumerate(nodes)
-    ]
-    return [*tensors[:-1], tensors[-1][0]], [*labels[:-1], labels[-1][1:]]
+    """`to_ttn` for a tree."""
+    tensors = [np.ascontiguousarray(node.tensor) for node in tree.nodes]
+    labels: list[tuple[Label, ...]] = []
+    for index, node in enumerate(tree.nodes):
+        below = [f"b{child}" for child in node.children] or [int(node.first)]
+        labels.append((f"b{index}", *below))
+    # The root has no bond above it.
+    tensors[-1] = tensors[-1][0]
+    labels[-1] = labels[-1][1:]
+    return tensors, labels
 
 
 def refuse_quimb(tensors: Any) -> None:
+    """Raise a TypeError that points to `from_quimb`, if `tensors` is a quimb network."""
     if hasattr(tensors, "tensor_map"):
         raise TypeError("This is a quimb network. Import it with sq.networks.from_quimb.")
 
 
 def as_tensor(tensor: Any, index: int) -> np.ndarray:
+    """A checked array in float64 or complex128. Errors call it tensor `index`."""
     array = np.asarray(tensor)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Tensor {index} holds {array.dtype} values, not numbers.")
@@ -87,15 +103,16 @@ def _places(arrays: list[np.ndarray], axes: list[list[Label]]) -> dict[Hashable,
         if array.ndim != len(labels):
             raise ValueError(f"Tensor {index} has {array.ndim} axes but the labels {labels}.")
         for axis, label in enumerate(labels):
-            if not isinstance(label, int | np.integer | str):
+            if not (is_integer(label) or isinstance(label, str)):
                 raise TypeError(
                     f"Tensor {index} has the label {label!r}. "
                     "Use an integer for a variable and a string for a bond."
                 )
             places[label].append((index, axis))
-    for label, found in places.items():
-        owners, sizes = [i for i, _ in found], [arrays[i].shape[axis] for i, axis in found]
-        if len(found) > (2 if isinstance(label, str) else 1):
+    for label, ends in places.items():
+        owners = [i for i, _ in ends]
+        sizes = [arrays[i].shape[axis] for i, axis in ends]
+        if len(ends) > (2 if isinstance(label, str) else 1):
             raise ValueError(
                 f"Label {label!r} is on tensors {owners}. A variable (an integer) belongs to one "
                 "tensor, and a bond (a string) to two."
@@ -105,7 +122,7 @@ def _places(arrays: list[np.ndarray], axes: list[list[Label]]) -> dict[Hashable,
                 f"Bond {label!r} has size {sizes[0]} on tensor {owners[0]} "
                 f"but {sizes[1]} on tensor {owners[1]}."
             )
-        if isinstance(label, str) and len(found) == 1 and sizes != [1]:
+        if isinstance(label, str) and len(ends) == 1 and sizes != [1]:
             raise ValueError(
                 f"Bond {label!r} of tensor {owners[0]} has size {sizes[0]} and no other end. "
                 "If it is a variable, label it with its number."
@@ -114,7 +131,9 @@ def _places(arrays: list[np.ndarray], axes: list[list[Label]]) -> dict[Hashable,
 
 
 def _bases(inputs: Inputs, sizes: dict[Any, int]) -> tuple[Basis, ...]:
-    if missing := set(range(max(1, len(sizes)))) - set(sizes):
+    """One basis per variable, checked against the size of the variable's axis."""
+    missing = set(range(max(1, len(sizes)))) - set(sizes)
+    if missing:
         raise ValueError(f"No tensor has variable {min(missing)}. Number the variables from 0.")
     if inputs is None:
         return tuple(Categorical(sizes[variable]) for variable in range(len(sizes)))
@@ -130,19 +149,24 @@ def _bases(inputs: Inputs, sizes: dict[Any, int]) -> tuple[Basis, ...]:
     return bases
 
 
-def _descend(
+def _parents_first(
     axes: list[list[Label]], places: dict[Hashable, list[Any]]
 ) -> list[tuple[int, Label | None]]:
     """Each tensor with the bond to its parent, parents first. Separate parts have a root each."""
-    order, seen = [], set()
+    order = []
+    seen = set()
     for root in reversed(range(len(axes))):
-        pending: list[tuple[int, Label | None]] = [] if root in seen else [(root, None)]
+        if root in seen:
+            continue
+        pending: list[tuple[int, Label | None]] = [(root, None)]
         seen.add(root)
         while pending:
-            index, up = pending.pop()
-            order.append((index, up))
+            index, parent_bond = pending.pop()
+            order.append((index, parent_bond))
             for axis, label in enumerate(axes[index]):
-                for other, _ in [p for p in places[label] if p != (index, axis) and label != up]:
+                for other, other_axis in places[label]:
+                    if label == parent_bond or (other, other_axis) == (index, axis):
+                        continue
                     if other in seen:
                         raise ValueError(
                             f"Bond {label!r}, between tensors {index} and {other}, closes a loop. "
@@ -156,38 +180,45 @@ def _descend(
 def _nodes(
     arrays: list[np.ndarray], axes: list[list[Label]], places: dict[Hashable, list[Any]]
 ) -> list[Node]:
+    """The network as a `Tree`'s nodes. Tensors with no variable below them are contracted away."""
     nodes: list[Node] = []
     below: dict[Label, int] = {}  # the node under each bond
     vectors: dict[Label, np.ndarray] = {}  # what a bond with no variable under it contracts to
-    root, factor = None, np.ones(())
-    for index, up in reversed(_descend(axes, places)):
+    root = None
+    phase = np.ones(())  # of the separate parts without variables; their size is normalised away
+    for index, parent_bond in reversed(_parents_first(axes, places)):
         tensor = arrays[index]
-        tensor = tensor[None] if up is None else np.moveaxis(tensor, axes[index].index(up), 0)
+        if parent_bond is None:
+            tensor = tensor[None]
+        else:
+            tensor = np.moveaxis(tensor, axes[index].index(parent_bond), 0)
         legs = []
-        for label in (label for label in axes[index] if label != up):
+        for label in axes[index]:
+            if label == parent_bond:
+                continue
             if isinstance(label, str) and label not in below:
                 tensor = np.moveaxis(tensor, len(legs) + 1, -1) @ vectors.get(label, np.ones(1))
             else:
                 legs.append(label)
         if not legs:
             vector = scaled(tensor[None]).matrix[0]
-            if up is None:
-                factor = factor * np.sign(vector[0])
+            if parent_bond is None:
+                phase = phase * np.sign(vector[0])
             else:
-                vectors[up] = vector
+                vectors[parent_bond] = vector
             continue
-        _append(nodes, tensor, legs, below)
-        if up is not None:
-            below[up] = len(nodes) - 1
+        _append_node(nodes, tensor, legs, below)
+        if parent_bond is not None:
+            below[parent_bond] = len(nodes) - 1
             continue
-        if root is not None:
+        if root is not None:  # separate parts are multiplied together
             first = min(nodes[root].first, nodes[-1].first)
             nodes.append(Node(np.ones((1, 1, 1)), (root, len(nodes) - 1), first))
         root = len(nodes) - 1
-    return [*nodes[:-1], nodes[-1]._replace(tensor=nodes[-1].tensor * factor)]
+    return [*nodes[:-1], nodes[-1]._replace(tensor=nodes[-1].tensor * phase)]
 
 
-def _append(
+def _append_node(
     nodes: list[Node], tensor: np.ndarray, legs: list[Label], below: dict[Label, int]
 ) -> None:
     """Add a tensor's node. A variable that shares the tensor gets an identity for a leaf."""

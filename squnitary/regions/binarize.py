@@ -8,15 +8,11 @@ _Group = tuple[int | Leaf, ...]  # parts that are still to be joined: regions, o
 
 def binarize(graph: RegionGraph) -> RegionGraph:
     """Make a balanced tree of each partition with many parts, and of each many-variable leaf."""
-    leaves = [region for region in graph.regions if isinstance(region, Leaf)]
-    if (
-        len(leaves) == graph.num_variables
-        and all(len(leaf.variables) == 1 for leaf in leaves)
-        and all(len(parts) == 2 for region in graph.regions for parts in region.partitions)
-    ):
+    if _is_binary(graph):
         return graph
 
     def key(group: _Group) -> _Group:
+        # A leaf is keyed by its variables, so that all leaves over one variable become one.
         if len(group) == 1 and not isinstance(group[0], Leaf):
             return tuple(map(Leaf, graph.regions[group[0]].variables)) or group
         return group
@@ -34,3 +30,12 @@ def binarize(graph: RegionGraph) -> RegionGraph:
         return [halves(parts) for parts in graph.regions[first].partitions]
 
     return unfold(key((graph.root,)), rule)
+
+
+def _is_binary(graph: RegionGraph) -> bool:
+    leaves = [region for region in graph.regions if isinstance(region, Leaf)]
+    return (
+        len(leaves) == graph.num_variables
+        and all(len(leaf.variables) == 1 for leaf in leaves)
+        and all(len(parts) == 2 for region in graph.regions for parts in region.partitions)
+    )

@@ -34,13 +34,22 @@ class _File(msgspec.Struct):
 
 
 def load(path: str | os.PathLike[str]) -> RegionGraph:
-    """Read a region graph that cirkit or `save` wrote. Regions keep their keys as names."""
+    """Read a region graph that cirkit or `save` wrote. Regions keep their keys as names.
+
+    Args:
+        path: A JSON file of up to 256 MiB.
+
+    Raises:
+        ValueError: The file is not in cirkit's format, or its graph has several roots, a cycle, an
+            overlap, a gap, an unknown region or one that the root does not reach.
+    """
     with Path(path).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit.")
     try:
-        return _graph(msgspec.convert(json.loads(data, object_pairs_hook=_unique_keys), _File))
+        document = json.loads(data, object_pairs_hook=_unique_keys)
+        return _graph(msgspec.convert(document, _File))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from None
     except msgspec.ValidationError as error:
@@ -50,50 +59,65 @@ def load(path: str | os.PathLike[str]) -> RegionGraph:
 
 
 def save(graph: RegionGraph, path: str | os.PathLike[str]) -> None:
-    """Write a region graph for `load` or cirkit. Regions are keyed by position, as cirkit needs."""
-    if (entries := sum(span.size for span in graph.scopes.spans)) > MAX_SCOPE_ENTRIES:
+    """Write a region graph for `load` or cirkit. Regions are keyed by position, as cirkit needs.
+
+    Args:
+        graph: The region graph.
+        path: The JSON file, which is replaced whole.
+
+    Raises:
+        ValueError: The scopes hold more than 25 million entries in all.
+    """
+    entries = sum(span.size for span in graph.scopes.spans)
+    if entries > MAX_SCOPE_ENTRIES:
         raise ValueError(
             f"cirkit's format lists every scope in full, which takes {entries:,} entries for this "
             f"graph; the limit is {MAX_SCOPE_ENTRIES:,}. sq.save stores a model of any depth."
         )
+    partitions = []
+    for index, region in enumerate(graph.regions):
+        for parts in region.partitions:
+            partitions.append(_Partition(index, [int(part) for part in parts]))
     content = _File(
         regions={str(i): _Region(list(graph.scope(i))) for i in range(len(graph.regions))},
         roots=[str(graph.root)],
-        graph=[
-            _Partition(index, [int(part) for part in parts])
-            for index, region in enumerate(graph.regions)
-            for parts in region.partitions
-        ],
+        graph=partitions,
     )
     with replacing(path) as temporary:
         temporary.write_bytes(msgspec.json.encode(content) + b"\n")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+    """A JSON object. Left to itself, `json` would silently keep the last of two equal keys."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f"The key {key!r} appears twice in one object.")
-    return found
+    return members
 
 
 def _graph(file: _File) -> RegionGraph:
     scopes = {name: _scope(name, entry) for name, entry in file.regions.items()}
     if len(file.roots) != 1:
         raise ValueError(f"There are {len(file.roots)} roots, and a circuit needs exactly one.")
-    if (root := str(file.roots[0])) not in scopes:
+    root = str(file.roots[0])
+    if root not in scopes:
         raise ValueError(f"The root is the unknown region {root}.")
     partitions: dict[str, list[list[str]]] = defaultdict(list)
     for number, entry in enumerate(file.graph):
-        output, *parts = names = [str(name) for name in (entry.output, *entry.inputs)]
-        if unknown := [name for name in names if name not in scopes]:
-            raise ValueError(f'Entry {number} of "graph" names the unknown region {unknown[0]}.')
+        output = str(entry.output)
+        parts = [str(name) for name in entry.inputs]
+        for name in (output, *parts):
+            if name not in scopes:
+                raise ValueError(f'Entry {number} of "graph" names the unknown region {name}.')
         partitions[output].append(parts)
     regions, names = traverse(root, lambda name: partitions.get(name) or Leaf(*scopes[name]), str)
     for name, listed in partitions.items():
         for parts in listed:
             _require_cover(name, parts, scopes)
     graph = RegionGraph(regions, names)
-    if unused := set(scopes).difference(names):
+    unused = set(scopes).difference(names)
+    if unused:
         raise ValueError(f"Region {min(unused)} is not below the root. Is a partition missing?")
     return graph
 
@@ -109,7 +133,9 @@ def _require_cover(name: str, parts: list[str], scopes: dict[str, list[int]]) ->
     """The scopes written for a partition's parts must add up to the one written for its region."""
     covered = {variable for part in set(parts) for variable in scopes[part]}
     place = f"The partition of region {name} into {joined(', ', parts) or 'nothing'}"
-    if gap := sorted(set(scopes[name]) - covered):
+    gap = sorted(set(scopes[name]) - covered)
+    if gap:
         raise ValueError(f"{place} leaves a gap: no part holds {describe(gap)}.")
-    if extra := sorted(covered.difference(scopes[name])):
+    extra = sorted(covered.difference(scopes[name]))
+    if extra:
         raise ValueError(f"{place} holds {describe(extra)}, outside the region's scope.")

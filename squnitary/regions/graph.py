@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
+from itertools import chain
 
-from squnitary.regions.scopes import Scopes, depth_first, describe, overlap, union
+from squnitary._checks import is_integer, require_integer
+from squnitary.regions.scopes import Scopes, depth_first, describe, node_heights, overlap, union
 from squnitary.regions.text import counted, joined, listing
 
 MAX_VARIABLES = 1_000_000
@@ -13,26 +14,31 @@ MAX_VARIABLES = 1_000_000
 
 @dataclass(frozen=True)
 class Leaf:
-    """A region that is not split: one variable, or several."""
+    """A region that is not split: `Leaf(3)`, or `Leaf(3, 4)` for several variables.
+
+    Raises:
+        ValueError: A variable is not an integer from 0 to 999,999.
+    """
 
     variables: tuple[int, ...]
 
     def __init__(self, *variables: int) -> None:
         for variable in variables:
-            if not (is_integer(variable) and 0 <= variable < MAX_VARIABLES):
-                raise ValueError(
-                    f"A variable is an integer from 0 to {MAX_VARIABLES - 1:,}, not {variable!r}."
-                )
+            require_integer("A variable", variable, 0, MAX_VARIABLES - 1)
         object.__setattr__(self, "variables", tuple(sorted(map(int, variables))))
 
     @property
     def partitions(self) -> tuple[tuple[int, ...], ...]:
+        """Empty, so that code can treat both kinds of region alike."""
         return ()
 
 
 @dataclass(frozen=True)
 class Split:
-    """A region with one or more partitions. Each lists its parts by their position in the graph."""
+    """A region with one or more partitions, such as `Split((0, 1), (2, 3, 4))`.
+
+    Each partition lists its parts by their position in the graph.
+    """
 
     partitions: tuple[tuple[int, ...], ...]
 
@@ -41,6 +47,7 @@ class Split:
 
     @property
     def variables(self) -> tuple[int, ...]:
+        """Empty: only leaves list variables. `RegionGraph.scope` gives those below a region."""
         return ()
 
 
@@ -51,9 +58,17 @@ Region = Leaf | Split
 class RegionGraph:
     """Regions that name their parts by position, parts first and the root last.
 
-    The root holds the variables 0 to n − 1. Several partitions may share a region. `names` stand
-    in for the positions in messages. `from_nested` and `from_partitions` are the short ways to
-    write a graph by hand.
+    `from_nested` and `from_partitions` are the short ways to write a graph by hand.
+
+    Args:
+        regions: A `Leaf` or a `Split` each. The root holds the variables 0 to n − 1. Several
+            partitions may share a region.
+        names: One for each region, to stand in for its position in messages.
+
+    Raises:
+        ValueError: A partition overlaps, leaves a gap or names a later region; a region is not
+            below the root; or a variable's number is skipped.
+        TypeError: A region is neither a `Leaf` nor a `Split`.
     """
 
     regions: tuple[Region, ...]
@@ -67,10 +82,12 @@ class RegionGraph:
 
     @property
     def root(self) -> int:
+        """The position of the root, which is the last."""
         return len(self.regions) - 1
 
     @property
     def num_variables(self) -> int:
+        """The size of the root's scope."""
         return len(self.scopes.items)
 
     @property
@@ -81,18 +98,16 @@ class RegionGraph:
     @cached_property
     def parts(self) -> tuple[tuple[int, ...], ...]:
         """For each region, the parts of all its partitions."""
-        return tuple(tuple(i for parts in r.partitions for i in parts) for r in self.regions)
+        return tuple(tuple(chain.from_iterable(region.partitions)) for region in self.regions)
 
     @cached_property
     def heights(self) -> tuple[int, ...]:
         """For each region, the length of the longest path down to a leaf."""
-        heights: list[int] = []
-        for parts in self.parts:
-            heights.append(1 + max((heights[i] for i in parts), default=-1))
-        return tuple(heights)
+        return node_heights(self.parts)
 
     @cached_property
     def scopes(self) -> Scopes:
+        """The scopes of all regions, in a compact form."""
         return Scopes(self.parts, [region.variables for region in self.regions])
 
     def scope(self, region: int) -> tuple[int, ...]:
@@ -100,6 +115,7 @@ class RegionGraph:
         return self.scopes.members(self.scopes.spans[region])
 
     def name(self, region: int) -> str:
+        """What messages call the region at a position."""
         return str(region) if self.names is None else self.names[region]
 
     def __repr__(self) -> str:
@@ -119,20 +135,11 @@ class RegionGraph:
 
     def describe(self, region: int) -> str:
         """One region as a line of text."""
-        partitions = self.regions[region].partitions
-        splits = [joined(" × ", [self.name(i) for i in parts]) for parts in partitions]
+        splits = []
+        for parts in self.regions[region].partitions:
+            splits.append(joined(" × ", [self.name(i) for i in parts]))
         text = f"{self.name(region):>6} = {joined('  |  ', splits) or 'leaf'}"
         return f"{text:<40}  {describe(self.scope(region))}"
-
-
-def is_integer(value: object) -> bool:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
-def require_size(name: str, value: int, least: int = 1, most: int = MAX_VARIABLES) -> int:
-    if not (is_integer(value) and least <= value <= most):
-        raise ValueError(f"{name} must be an integer from {least} to {most:,}, not {value!r}.")
-    return int(value)
 
 
 def _validate_links(graph: RegionGraph) -> None:
@@ -149,7 +156,8 @@ def _validate_links(graph: RegionGraph) -> None:
             raise ValueError(f"Region {graph.name(index)} lists a variable twice.")
         for parts in region.partitions:
             _validate_parts(graph, index, parts)
-    if unused := set(range(graph.root)).difference(depth_first(graph.parts)):
+    unused = set(range(graph.root)).difference(depth_first(graph.parts))
+    if unused:
         raise ValueError(f"Region {graph.name(min(unused))} is not below the root. Remove it.")
 
 
@@ -169,12 +177,13 @@ def _validate_scopes(graph: RegionGraph) -> None:
     for index, region in enumerate(graph.regions):
         for parts in region.partitions:
             spans = [scopes.spans[i] for i in parts]
-            if (twice := overlap(spans)).size:
-                first, second, *_ = (i for i in parts if scopes.spans[i].has(twice.start))
+            common = overlap(spans)
+            if common.size:
+                first, second, *_ = (i for i in parts if scopes.spans[i].has(common.start))
                 raise ValueError(
                     f"A partition of region {graph.name(index)} overlaps: its parts "
                     f"{graph.name(first)} and {graph.name(second)} both hold variable "
-                    f"{scopes.example(twice)}."
+                    f"{scopes.example(common)}."
                 )
             if sum(span.size for span in spans) < scopes.spans[index].size:
                 raise ValueError(
@@ -182,7 +191,8 @@ def _validate_scopes(graph: RegionGraph) -> None:
                     f"({joined(', ', [graph.name(i) for i in parts])}) holds "
                     f"{scopes.describe(scopes.spans[index].difference(union(spans)))}."
                 )
-    if missing := set(range(graph.num_variables)).difference(scopes.position):
+    missing = set(range(graph.num_variables)).difference(scopes.position)
+    if missing:
         raise ValueError(
             f"No region holds variable {min(missing)}, though one holds variable "
             f"{max(scopes.position)}. Number the variables from 0 without gaps."

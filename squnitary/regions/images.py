@@ -1,28 +1,37 @@
 """Region graphs whose regions are rectangles of an image. Pixels are numbered row by row."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from squnitary.regions.graph import Leaf, RegionGraph, require_size
+from squnitary._checks import require_integer
+from squnitary.regions.graph import MAX_VARIABLES, Leaf, RegionGraph
 from squnitary.regions.unfold import unfold
 
 MAX_PARTITIONS = 1_000_000
 
 
 class _Patch(NamedTuple):
+    """A rectangle of pixels. Axis 0 cuts between rows, and axis 1 between columns."""
+
     rows: range
     columns: range
-    state: int = 0  # what the rule needs to know of the cuts above
+    levels: int = 0  # in `multi_split`, the levels from here down that still cut both ways
+    next_axis: int | None = None  # in `quad_graph`, the axis along which a half is still to be cut
 
-    def cut(self, axis: int, at: int, state: int = 0) -> list["_Patch"]:
+    def cut(self, axis: int, at: int, **fields: Any) -> list["_Patch"]:
+        """The parts before and after offset `at`, with `fields` for their other fields."""
         if axis == 0:
-            return [_Patch(rows, self.columns, state) for rows in (self.rows[:at], self.rows[at:])]
-        return [_Patch(self.rows, side, state) for side in (self.columns[:at], self.columns[at:])]
+            sides = (self.rows[:at], self.rows[at:])
+            return [_Patch(rows, self.columns, **fields) for rows in sides]
+        sides = (self.columns[:at], self.columns[at:])
+        return [_Patch(self.rows, columns, **fields) for columns in sides]
 
-    def halve(self, axis: int, state: int = 0) -> list["_Patch"]:
+    def halve(self, axis: int, **fields: Any) -> list["_Patch"]:
         """Cut near the middle at an even offset, so that pixels end up in pairs."""
         length = self.length(axis)
-        return self.cut(axis, 1 if length == 2 else 2 * ((length + 2) // 4), state)
+        at = 1 if length == 2 else 2 * ((length + 2) // 4)
+        return self.cut(axis, at, **fields)
 
     def length(self, axis: int) -> int:
         return len(self.columns if axis else self.rows)
@@ -34,46 +43,72 @@ class _Patch(NamedTuple):
 
 
 def quad_tree(height: int, width: int) -> RegionGraph:
-    """The binary tree that halves each patch along its longer side."""
+    """The binary tree that halves each patch along its longer side.
+
+    Args:
+        height: The image's rows of pixels.
+        width: Its columns. The pixel in row r and column c is variable r · width + c.
+
+    Raises:
+        ValueError: A side is not a positive integer, or there are more than a million pixels.
+    """
     return multi_split(height, width, levels=0)
 
 
 def multi_split(height: int, width: int, levels: int = 1) -> RegionGraph:
     """Halve each patch both across and down for the top `levels` cuts; a quad tree below.
 
-    Under U4 a pixel gets up to 2 ** levels input layers.
+    Args:
+        height, width: As in `quad_tree`.
+        levels: From 0 to 64. Under U4 a pixel gets up to 2 ** levels input layers.
+
+    Raises:
+        ValueError: As in `quad_tree`, or `levels` is out of range.
     """
 
-    def rule(patch: _Patch) -> list[list[_Patch]]:
-        axes = patch.axes() if patch.state else patch.axes()[:1]
-        return [patch.halve(axis, max(patch.state - 1, 0)) for axis in axes]
+    def partitions(patch: _Patch) -> list[list[_Patch]]:
+        axes = patch.axes() if patch.levels else patch.axes()[:1]
+        return [patch.halve(axis, levels=max(patch.levels - 1, 0)) for axis in axes]
 
-    return _image(height, width, rule, require_size("levels", levels, 0, 64))
+    return _image(height, width, partitions, require_integer("levels", levels, 0, 64))
 
 
 def quad_graph(height: int, width: int) -> RegionGraph:
     """Reach each patch's four shared quarters in two ways: across then down, or down then across.
 
-    Under U4 a pixel of a square image gets about as many input layers as the image has rows.
+    Under U4 a pixel of a square image gets about as many input layers as the image has rows. The
+    arguments and errors are those of `quad_tree`.
     """
 
-    def rule(patch: _Patch) -> list[list[_Patch]]:
-        if patch.state:  # half of a patch; the state is 1 + the axis that remains to be cut
-            return [patch.halve(patch.state - 1)]
+    def partitions(patch: _Patch) -> list[list[_Patch]]:
+        if patch.next_axis is not None:
+            return [patch.halve(patch.next_axis)]
         axes = patch.axes()
-        return [patch.halve(axis, 2 - axis if len(axes) == 2 else 0) for axis in axes]
+        if len(axes) == 1:
+            return [patch.halve(axes[0])]
+        return [patch.halve(axis, next_axis=1 - axis) for axis in axes]
 
-    return _image(height, width, rule)
+    return _image(height, width, partitions)
 
 
 def poon_domingos(height: int, width: int, step: int = 1) -> RegionGraph:
     """Cut each rectangle at every multiple of `step`, across and down (Poon and Domingos, 2011).
 
-    The cells of step × step pixels are quad trees. The number of paths to a pixel grows
-    exponentially with the number of cells, so only coarse grids give unitary circuits.
+    The number of paths to a pixel grows exponentially with the number of cells, so only coarse
+    grids give unitary circuits.
+
+    Args:
+        height, width: As in `quad_tree`.
+        step: The pixels between cuts. The cells of step × step pixels are quad trees.
+
+    Raises:
+        ValueError: As in `quad_tree`, or the graph would have more than a million partitions.
     """
-    step = require_size("step", step)
-    rows, columns = (-(-side // step) for side in _shape(height, width))
+    step = require_integer("step", step, most=MAX_VARIABLES)
+    height, width = _checked_shape(height, width)
+    rows = math.ceil(height / step)
+    columns = math.ceil(width / step)
+    # A rectangle of a × b cells has a + b − 2 cuts. This is their sum over all rectangles.
     count = rows * (rows + 1) * columns * (columns + 1) * (rows + columns - 2) // 12
     if count > MAX_PARTITIONS:
         raise ValueError(
@@ -81,25 +116,31 @@ def poon_domingos(height: int, width: int, step: int = 1) -> RegionGraph:
             f"is {MAX_PARTITIONS:,}. Use a larger step."
         )
 
-    def rule(patch: _Patch) -> list[list[_Patch]]:
-        cuts = [(axis, at) for axis in patch.axes() for at in range(step, patch.length(axis), step)]
-        return [patch.cut(axis, at) for axis, at in cuts] or [patch.halve(patch.axes()[0])]
+    def partitions(patch: _Patch) -> list[list[_Patch]]:
+        cuts = []
+        for axis in patch.axes():
+            cuts += [patch.cut(axis, at) for at in range(step, patch.length(axis), step)]
+        return cuts or [patch.halve(patch.axes()[0])]
 
-    return _image(height, width, rule)
+    return _image(height, width, partitions)
 
 
-def _shape(height: int, width: int) -> tuple[int, int]:
-    height, width = require_size("height", height), require_size("width", width)
-    require_size("height × width", height * width)
+def _checked_shape(height: int, width: int) -> tuple[int, int]:
+    height = require_integer("height", height, most=MAX_VARIABLES)
+    width = require_integer("width", width, most=MAX_VARIABLES)
+    require_integer("height × width", height * width, most=MAX_VARIABLES)
     return height, width
 
 
 def _image(
-    height: int, width: int, cuts: Callable[[_Patch], list[list[_Patch]]], state: int = 0
+    height: int, width: int, partitions: Callable[[_Patch], list[list[_Patch]]], levels: int = 0
 ) -> RegionGraph:
-    height, width = _shape(height, width)
+    """The graph in which `partitions` splits each patch of more than one pixel."""
+    height, width = _checked_shape(height, width)
 
     def rule(patch: _Patch) -> Leaf | list[list[_Patch]]:
-        return cuts(patch) if patch.axes() else Leaf(patch.rows[0] * width + patch.columns[0])
+        if patch.axes():
+            return partitions(patch)
+        return Leaf(patch.rows[0] * width + patch.columns[0])
 
-    return unfold(_Patch(range(height), range(width), state), rule)
+    return unfold(_Patch(range(height), range(width), levels), rule)

@@ -24,7 +24,9 @@ class Span(NamedTuple):
         return self.stop - self.start - self.holes.bit_count()
 
     def has(self, position: int) -> bool:
-        return self.start <= position < self.stop and not self.holes >> (position - self.start) & 1
+        if not self.start <= position < self.stop:
+            return False
+        return not (self.holes >> (position - self.start)) & 1
 
     def union(self, other: "Span") -> "Span":
         if not (self.size and other.size):
@@ -35,7 +37,8 @@ class Span(NamedTuple):
         return Span(start, max(self.stop, other.stop))
 
     def intersection(self, other: "Span") -> "Span":
-        start, stop = max(self.start, other.start), min(self.stop, other.stop)
+        start = max(self.start, other.start)
+        stop = min(self.stop, other.stop)
         if start >= stop:
             return EMPTY
         if self.holes or other.holes:
@@ -49,12 +52,15 @@ class Span(NamedTuple):
         return _from_bits(self.start, self._bits(self.start) ^ common._bits(self.start))
 
     def positions(self) -> np.ndarray:
+        """The positions in the span, increasing."""
         length = self.stop - self.start
         packed = np.frombuffer(self.holes.to_bytes((length + 7) // 8, "little"), np.uint8)
         return self.start + np.flatnonzero(np.unpackbits(packed, bitorder="little")[:length] == 0)
 
     def _bits(self, origin: int) -> int:
-        bits, shift = ((1 << (self.stop - self.start)) - 1) ^ self.holes, self.start - origin
+        """An integer whose bit i is set if the span has position `origin + i`."""
+        bits = ((1 << (self.stop - self.start)) - 1) ^ self.holes
+        shift = self.start - origin
         return bits << shift if shift >= 0 else bits >> -shift
 
 
@@ -62,9 +68,10 @@ EMPTY = Span(0, 0)
 
 
 def _from_bits(origin: int, bits: int) -> Span:
+    """The inverse of `Span._bits`. It trims both ends, so that equal sets give equal spans."""
     if not bits:
         return EMPTY
-    skip = (bits & -bits).bit_length() - 1
+    skip = (bits & -bits).bit_length() - 1  # the lowest set bit
     length = bits.bit_length() - skip
     return Span(origin + skip, origin + skip + length, ((1 << length) - 1) ^ (bits >> skip))
 
@@ -72,7 +79,12 @@ def _from_bits(origin: int, bits: int) -> Span:
 class Scopes:
     """The items that each node reaches. Nodes come after those below them; the last reaches all.
 
-    `spans[node]` holds positions, and `items[position]` is the item there.
+    `spans[node]` holds positions, `items[position]` is the item there, and `position[item]` is the
+    inverse.
+
+    Args:
+        below: For each node, its children.
+        own: For each node without children, its items, such as variables.
     """
 
     def __init__(self, below: Sequence[Sequence[int]], own: Sequence[Sequence[int]]) -> None:
@@ -87,9 +99,12 @@ class Scopes:
             self.spans.append(union(parts) if parts else self.span(items))
 
     def span(self, items: Iterable[int]) -> Span:
-        return union(Span(p, p + 1) for p in sorted({self.position[item] for item in items}))
+        """The span of some items."""
+        positions = sorted({self.position[item] for item in items})
+        return union(Span(position, position + 1) for position in positions)
 
     def members(self, span: Span) -> tuple[int, ...]:
+        """The items of a span, sorted."""
         return tuple(np.sort(self.items[span.positions()]).tolist())
 
     def example(self, span: Span) -> int:
@@ -97,33 +112,47 @@ class Scopes:
         return int(self.items[span.start])
 
     def describe(self, span: Span) -> str:
+        """A span of variables as text."""
         return describe(self.members(span))
 
 
 def depth_first(below: Sequence[Sequence[int]]) -> Iterable[int]:
     """The nodes that the last one reaches, each once, parents first and from left to right."""
-    seen, pending = [False] * len(below), [len(below) - 1]
+    seen = [False] * len(below)
+    pending = [len(below) - 1]
     while pending:
-        if not seen[node := pending.pop()]:
+        node = pending.pop()
+        if not seen[node]:
             seen[node] = True
             yield node
             pending.extend(reversed(below[node]))
 
 
+def node_heights(below: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    """For each node, the length of the longest path down to one without children."""
+    heights: list[int] = []
+    for children in below:
+        heights.append(1 + max((heights[child] for child in children), default=-1))
+    return tuple(heights)
+
+
 def union(spans: Iterable[Span]) -> Span:
+    """The positions that lie in any of the spans."""
     return reduce(Span.union, spans, EMPTY)
 
 
 def overlap(spans: Iterable[Span]) -> Span:
     """The positions that lie in two or more of the spans."""
-    seen = twice = EMPTY
+    seen = EMPTY
+    seen_twice = EMPTY
     for span in spans:
-        seen, twice = seen.union(span), twice.union(seen.intersection(span))
-    return twice
+        seen_twice = seen_twice.union(seen.intersection(span))
+        seen = seen.union(span)
+    return seen_twice
 
 
 def describe(variables: Sequence[int], runs: int = 4) -> str:
-    """Sorted variables as text: "variable 3", "variables 0-13, 28-41"."""
+    """Sorted variables as text, up to `runs` ranges: "variable 3", "variables 0-13, 28-41"."""
     values = np.asarray(variables)
     cuts = np.flatnonzero(np.diff(values) != 1) + 1
     pieces = np.split(values, cuts[:runs])[:runs]

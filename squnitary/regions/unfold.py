@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from squnitary.regions.graph import Leaf, Region, RegionGraph, Split, is_integer
+from squnitary._checks import is_integer
+from squnitary.regions.graph import Leaf, Region, RegionGraph, Split
 from squnitary.regions.text import joined
 
 Key = TypeVar("Key", bound=Hashable)
@@ -16,9 +17,16 @@ def unfold(
     rule: Callable[[Key], Leaf | Iterable[Iterable[Key]]],
     name: Callable[[Key], str] | None = None,
 ) -> RegionGraph:
-    """The graph in which `rule(key)` is a region's `Leaf`, or its partitions as lists of keys.
+    """The graph that a rule generates from its root. It may have any depth: nothing recurses.
 
-    Equal keys are one shared region. `name(key)` is what messages call it. There is no recursion.
+    Args:
+        root: The root's key. Keys are hashable values of your choice, and equal keys are one
+            shared region.
+        rule: Gives a key's `Leaf`, or its partitions as lists of keys.
+        name: Gives what messages call a key's region. By default they use its position.
+
+    Raises:
+        ValueError: The regions form a cycle, or are no valid `RegionGraph`.
     """
     regions, keys = traverse(root, rule, name or repr)
     return RegionGraph(regions, None if name is None else map(name, keys))
@@ -29,33 +37,41 @@ def traverse(
 ) -> tuple[list[Region], list[Key]]:
     """The regions of `unfold`, parts first, and their keys. Only cycles are refused here."""
     regions: list[Region] = []
-    index: dict[Key, int] = {}
-    path: dict[Key, list[list[Key]]] = {}  # the regions that wait for their parts, from the root
+    position: dict[Key, int] = {}
+    ancestors: dict[Key, list[list[Key]]] = {}  # the regions that wait for their parts, root first
     pending = [(root, False)]
     while pending:
-        key, ready = pending.pop()
-        if ready:
-            index[key] = len(regions)
-            regions.append(Split(*([index[part] for part in parts] for parts in path.pop(key))))
-        elif key in path:
-            cycle = [*path][[*path].index(key) :] + [key]
+        key, parts_are_done = pending.pop()
+        if parts_are_done:
+            partitions = [map(position.__getitem__, parts) for parts in ancestors.pop(key)]
+            position[key] = len(regions)
+            regions.append(Split(*partitions))
+        elif key in ancestors:
+            path = list(ancestors)
+            cycle = [*path[path.index(key) :], key]
             route = joined(" → ", [name(step) for step in cycle])
             raise ValueError(f"The regions form a cycle: {route}. No region can be its own part.")
-        elif key not in index:
-            if isinstance(found := rule(key), Leaf):
-                index[key] = len(regions)
-                regions.append(found)
-            else:
-                path[key] = [list(parts) for parts in found]
-                pending.append((key, True))
-                pending += [(part, False) for parts in path[key][::-1] for part in parts[::-1]]
-    return regions, list(index)
+        elif key not in position:
+            expansion = rule(key)
+            if isinstance(expansion, Leaf):
+                position[key] = len(regions)
+                regions.append(expansion)
+                continue
+            ancestors[key] = [list(parts) for parts in expansion]
+            pending.append((key, True))
+            for parts in reversed(ancestors[key]):  # so that the first part comes off first
+                pending += [(part, False) for part in reversed(parts)]
+    return regions, list(position)
 
 
 def from_nested(tree: Any) -> RegionGraph:
     """A tree from nested tuples or lists of variables, such as `((0, 1), (2, (3, 4)))`.
 
-    A set of variables is a leaf that holds them all.
+    Args:
+        tree: Each group is a partition. A set of variables is a leaf that holds them all.
+
+    Raises:
+        ValueError: The variables are not the integers 0 to n − 1, once each.
     """
     nodes: list[Any] = []  # keys are positions here: hashing deep tuples would recurse
     seen: set[int] = set()
@@ -65,32 +81,40 @@ def from_nested(tree: Any) -> RegionGraph:
         return len(nodes) - 1
 
     def rule(key: int) -> Leaf | list[list[int]]:
-        while isinstance(node := nodes[key], tuple | list | range):
-            if node and id(node) in seen:
+        node = nodes[key]
+        while isinstance(node, tuple | list | range):
+            if node and id(node) in seen:  # a list that holds itself would never end
                 raise ValueError("The same group of variables appears twice in the nested tree.")
             seen.add(id(node))
             if len(node) != 1:
                 return [[add(part) for part in node]]
-            key = add(node[0])
+            node = nodes[add(node[0])]  # a group of one is its member
         return _leaf(node)
 
     return unfold(add(tree), rule)
 
 
 def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> RegionGraph:
-    """A graph from each named region's list of partitions. The first region is the root.
-
-    A part is a region's name, a variable, or a set of variables for a leaf that holds them all:
+    """A graph from each named region's list of partitions.
 
         from_partitions({"root": [["left", 2], [0, "right"]], "left": [[0, 1]], "right": [[1, 2]]})
+
+    Args:
+        partitions: The first region is the root. A part is a region's name, a variable, or a set
+            of variables for a leaf that holds them all.
+
+    Raises:
+        ValueError: A name is unknown or not below the root, or the regions are no valid
+            `RegionGraph`. The message uses your names.
     """
     if not (isinstance(partitions, Mapping) and partitions):
         raise ValueError("from_partitions needs a dictionary with at least one region.")
 
-    def key(part: Any, parent: str) -> str | Leaf:
-        if isinstance(part, str) and part not in partitions:
-            raise ValueError(f"Region {parent} has the unknown region {part!r} as a part.")
-        return part if isinstance(part, str) else _leaf(part)
+    def keys(parts: Sequence[Any], parent: str) -> list[str | Leaf]:
+        for part in parts:
+            if isinstance(part, str) and part not in partitions:
+                raise ValueError(f"Region {parent} has the unknown region {part!r} as a part.")
+        return [part if isinstance(part, str) else _leaf(part) for part in parts]
 
     def rule(region: str | Leaf) -> Leaf | list[list[str | Leaf]]:
         if isinstance(region, Leaf):
@@ -103,10 +127,11 @@ def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> Region
                 f"Region {region} needs a list of partitions, each a list of parts, "
                 f"such as [[0, 1]]; it has {listed!r}."
             )
-        return [[key(part, region) for part in parts] for parts in listed]
+        return [keys(parts, region) for parts in listed]
 
     graph = unfold(next(iter(partitions)), rule, _name)
-    if unused := set(map(str, partitions)).difference(graph.names or ()):
+    unused = set(map(str, partitions)).difference(graph.names or ())
+    if unused:
         raise ValueError(
             f"Region {min(unused)} is not below {graph.name(graph.root)}. List the root first."
         )

@@ -25,97 +25,117 @@ def count_paths(graph: RegionGraph) -> list[int]:
     return paths
 
 
-def unshare_all(graph: RegionGraph, room: Sequence[int]) -> RegionGraph:
-    """Give each path its own regions (U4). `room` is the most leaves each variable may have."""
-    paths, leaves, added = count_paths(graph), Counter[int](), 0
-    for region, count in zip(graph.regions, paths, strict=True):
+def unshare_all(graph: RegionGraph, basis_sizes: Sequence[int]) -> RegionGraph:
+    """Give each path from the root its own regions, which makes every variable a witness (U4).
+
+    Raises:
+        ValueError: A variable would have more leaves than its entry of `basis_sizes`, or the graph
+            would grow past the limit.
+    """
+    leaves = Counter[int]()
+    added = 0
+    for region, count in zip(graph.regions, count_paths(graph), strict=True):
         leaves.update(dict.fromkeys(region.variables, count))
         added += (count - 1) * len(region.partitions)
-    _require_room(leaves, room, "U4", 'Use witnesses="one", fewer partitions or a larger basis.')
-    if added > (limit := MAX_ADDED["U4"]):
+    _require_basis_functions(
+        leaves, basis_sizes, "U4", 'Use witnesses="one", fewer partitions or a larger basis.'
+    )
+    limit = MAX_ADDED["U4"]
+    if added > limit:
         raise ValueError(
-            f"Unsharing for U4 would add {_figure(added)} partitions; the limit is "
+            f"Unsharing for U4 would add {_format_count(added)} partitions; the limit is "
             f'{limit:,}. Use witnesses="one" or fewer partitions.'
         )
-    origins = [graph.root]
+    originals = [graph.root]  # a copy's key is its position here
 
-    def copy(part: int) -> int:
-        origins.append(part)
-        return len(origins) - 1
+    def copy(parts: Sequence[int]) -> range:
+        originals.extend(parts)
+        return range(len(originals) - len(parts), len(originals))
 
-    def rule(key: int) -> Leaf | list[list[int]]:
-        region = graph.regions[origins[key]]
+    def rule(key: int) -> Leaf | list[range]:
+        region = graph.regions[originals[key]]
         if isinstance(region, Leaf):
             return region
-        return [[copy(part) for part in parts] for parts in region.partitions]
+        return [copy(parts) for parts in region.partitions]
 
     return unfold(0, rule)
 
 
-def unshare_witnesses(graph: RegionGraph, room: Sequence[int]) -> RegionGraph:
+def unshare_witnesses(graph: RegionGraph, basis_sizes: Sequence[int]) -> RegionGraph:
     """Copy only the regions that hold the witness of a region above them (U2).
 
     The first partition of a region uses the same copies as the rest of the graph. Each other
-    partition gets its own, down the paths to the witness.
+    partition gets its own, down the paths to the witness. The errors are those of `unshare_all`.
     """
-    witness, spans = _choose_witnesses(graph, room), graph.scopes.spans
+    witness = _choose_witnesses(graph, basis_sizes)
+    spans = graph.scopes.spans
     budget = MAX_ADDED["U2"] + sum(len(region.partitions) for region in graph.regions)
+
+    def copy(part: int, branches: tuple[tuple[int, int], ...]) -> _Copy:
+        """A branch above sets a part apart only if the part holds that branch's witness."""
+        return part, tuple(branch for branch in branches if spans[part].has(witness[branch[0]]))
 
     def rule(key: _Copy) -> Leaf | list[list[_Copy]]:
         nonlocal budget
         index, above = key
-        if isinstance(region := graph.regions[index], Leaf):
+        region = graph.regions[index]
+        if isinstance(region, Leaf):
             return region
-        if (budget := budget - len(region.partitions)) < 0:
+        budget -= len(region.partitions)
+        if budget < 0:
             raise ValueError(
                 f"Unsharing for U2 would add more than {MAX_ADDED['U2']:,} partitions, which "
                 "is the limit. Use a region graph with fewer partitions."
             )
         copies = []
         for number, parts in enumerate(region.partitions):
-            taken = (*above, (index, number)) if number else above
-            copies.append(
-                [
-                    (i, tuple(step for step in taken if spans[i].has(witness[step[0]])))
-                    for i in parts
-                ]
-            )
+            branches = (*above, (index, number)) if number else above
+            copies.append([copy(part, branches) for part in parts])
         return copies
 
     unshared = unfold((graph.root, ()), rule)
     leaves = Counter(variable for region in unshared.regions for variable in region.variables)
-    _require_room(leaves, room, "U2", "Use fewer partitions or a larger basis.")
+    _require_basis_functions(leaves, basis_sizes, "U2", "Use fewer partitions or a larger basis.")
     return unshared
 
 
-def _choose_witnesses(graph: RegionGraph, room: Sequence[int]) -> dict[int, int]:
-    """For each region with several partitions, the position of its variable with most room left."""
-    scopes, witness = graph.scopes, {}
-    left = np.asarray(room, dtype=float)[scopes.items]
+def _choose_witnesses(graph: RegionGraph, basis_sizes: Sequence[int]) -> dict[int, int]:
+    """For each region with several partitions, the position of its witness in `graph.scopes`.
+
+    That is the variable with most basis functions to spare.
+    """
+    scopes = graph.scopes
+    witness = {}
+    spare = np.asarray(basis_sizes, dtype=float)[scopes.items]
     for index in reversed(range(len(graph.regions))):
-        if (branches := len(graph.regions[index].partitions)) < 2:
+        branches = len(graph.regions[index].partitions)
+        if branches < 2:
             continue
         # A variable that is itself a part has the shortest path to copy.
-        near = [scopes.spans[i].start for i in graph.parts[index] if scopes.spans[i].size == 1]
-        positions = np.array([p for p in near if left[p] >= branches], dtype=int)
+        singles = [scopes.spans[i].start for i in graph.parts[index] if scopes.spans[i].size == 1]
+        positions = np.array([single for single in singles if spare[single] >= branches], dtype=int)
         if not len(positions):
             positions = scopes.spans[index].positions()
-        # Branches share out a witness's probability, so it should vary. The first quarter of an
+        # Branches divide a witness's probability, so it should vary. The first quarter of an
         # image patch ends at its centre, which varies more than its corners: start looking there.
         positions = np.roll(positions, -((len(positions) - 1) // 4))
-        witness[index] = chosen = int(positions[np.argmax(left[positions])])
-        left[chosen] /= branches
+        witness[index] = int(positions[np.argmax(spare[positions])])
+        spare[witness[index]] /= branches
     return witness
 
 
-def _require_room(leaves: Counter[int], room: Sequence[int], goal: str, remedy: str) -> None:
-    if crowded := [variable for variable, count in leaves.items() if count > room[variable]]:
-        worst = max(crowded, key=leaves.__getitem__)
+def _require_basis_functions(
+    leaves: Counter[int], basis_sizes: Sequence[int], goal: str, remedy: str
+) -> None:
+    too_many = [variable for variable, count in leaves.items() if count > basis_sizes[variable]]
+    if too_many:
+        worst = max(too_many, key=leaves.__getitem__)
         raise ValueError(
-            f"{goal} needs {_figure(leaves[worst])} input layers over variable {worst}, "
-            f"but U1 allows {room[worst]}, the size of its basis. {remedy}"
+            f"{goal} needs {_format_count(leaves[worst])} input layers over variable {worst}, "
+            f"but U1 allows {basis_sizes[worst]}, the size of its basis. {remedy}"
         )
 
 
-def _figure(count: int) -> str:
+def _format_count(count: int) -> str:
+    # Counts of paths can be too large for a float, but not for a Decimal.
     return f"{count:,}" if count < 10**15 else f"about {Decimal(count):.1e}"

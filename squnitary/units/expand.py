@@ -15,15 +15,31 @@ MAX_SIZE = 2_000_000
 
 
 def expand(subject: Any, weights: Mapping[int, Any] | None = None) -> UnitCircuit:
-    """The scalar units of a model, or of a circuit with its weights by layer.
+    """The scalar units of a model, or of a circuit with its weights.
 
     A weight of exactly zero makes no edge, and units that do not reach the root are left out.
+
+    Args:
+        subject: A model, or a circuit.
+        weights: For a circuit, its weights by layer, with the shapes in its `weight_shapes`.
+
+    Raises:
+        TypeError: The arguments are neither of those.
+        ValueError: A weight is missing or has another shape, or there are more than two million
+            units and weights.
     """
     if weights is None and hasattr(subject, "layer_weights"):
-        subject, weights = subject.circuit, subject.layer_weights()
+        weights = subject.layer_weights()
+        subject = subject.circuit
     if weights is None or not isinstance(subject, layers.Circuit):
         raise TypeError("expand takes a model, or a circuit and a dictionary of its weights.")
-    _require_fit(subject, weights)
+    size = subject.num_parameters + sum(subject.widths)
+    if size > MAX_SIZE:
+        raise ValueError(
+            f"This circuit has {size:,} units and weights, and expand takes {MAX_SIZE:,} at most. "
+            "sq.check reports the conditions on layers at any size."
+        )
+    layers.require_weight_shapes(subject, weights)
     units: list[Unit] = []
     outputs: list[range] = []
     for index, layer in enumerate(subject.layers):
@@ -34,6 +50,7 @@ def expand(subject: Any, weights: Mapping[int, Any] | None = None) -> UnitCircui
 
 
 def _units(layer: layers.Layer, inputs: list[range], weight: np.ndarray) -> list[Unit]:
+    """The units of one layer. `inputs` has the positions of the units of each of its inputs."""
     if isinstance(layer, layers.Input):
         return [Input(layer.variable, row) for row in weight]
     if isinstance(layer, layers.Hadamard):
@@ -41,29 +58,21 @@ def _units(layer: layers.Layer, inputs: list[range], weight: np.ndarray) -> list
     if isinstance(layer, layers.Kronecker):
         return [Product(factors) for factors in product(*inputs)]
     columns = np.concatenate(inputs)
-    used = [np.flatnonzero(row) if row.any() else [0] for row in weight]
-    return [Sum(columns[k].tolist(), row[k]) for row, k in zip(weight, used, strict=True)]
+    sums: list[Unit] = []
+    for row in weight:
+        used = np.flatnonzero(row) if row.any() else [0]  # a sum needs at least one input
+        sums.append(Sum(columns[used].tolist(), row[used]))
+    return sums
 
 
 def _reachable(units: list[Unit]) -> list[Unit]:
+    """The units that the last one reaches, numbered anew."""
     below = [() if isinstance(unit, Input) else unit.inputs for unit in units]
     position = {old: new for new, old in enumerate(sorted(depth_first(below)))}
-    kept = [units[old] for old in position]
-    return [
-        unit
-        if isinstance(unit, Input)
-        else replace(unit, inputs=[position[i] for i in unit.inputs])
-        for unit in kept
-    ]
-
-
-def _require_fit(circuit: layers.Circuit, weights: Mapping[int, Any]) -> None:
-    if (size := circuit.num_parameters + sum(circuit.widths)) > MAX_SIZE:
-        raise ValueError(
-            f"This circuit has {size:,} units and weights, and expand takes {MAX_SIZE:,} at most. "
-            "sq.check reports the conditions on layers at any size."
-        )
-    for index, shape in circuit.weight_shapes.items():
-        if index not in weights or np.shape(weights[index]) != shape:
-            given = np.shape(weights[index]) if index in weights else "none"
-            raise ValueError(f"Layer {index} needs a weight of shape {shape}, but has {given}.")
+    kept = []
+    for old in position:
+        unit = units[old]
+        if not isinstance(unit, Input):
+            unit = replace(unit, inputs=[position[i] for i in unit.inputs])
+        kept.append(unit)
+    return kept

@@ -13,7 +13,13 @@ from squnitary.regions.text import counted, joined, listing
 
 @dataclass(frozen=True)
 class Input:
-    """The function Σₖ cₖ φₖ(x) of one variable. For a categorical one, c is its table of values."""
+    """The function Σₖ cₖ φₖ(x) of one variable.
+
+    Args:
+        variable: The variable's number.
+        coefficients: One finite number for each function of its basis. For a categorical variable
+            they are the unit's table of values.
+    """
 
     variable: int
     coefficients: tuple[complex, ...]
@@ -24,7 +30,11 @@ class Input:
 
 @dataclass(frozen=True)
 class Product:
-    """The product of earlier units."""
+    """The product of units.
+
+    Args:
+        inputs: The positions of earlier units.
+    """
 
     inputs: tuple[int, ...]
 
@@ -34,7 +44,12 @@ class Product:
 
 @dataclass(frozen=True)
 class Sum:
-    """Σᵢ wᵢ cᵢ over earlier units."""
+    """The weighted sum Σᵢ wᵢ cᵢ of units.
+
+    Args:
+        inputs: The positions of the earlier units cᵢ.
+        weights: One finite number for each.
+    """
 
     inputs: tuple[int, ...]
     weights: tuple[complex, ...]
@@ -54,6 +69,15 @@ class UnitCircuit:
     """Units that name their inputs by position, inputs first and the root last.
 
     `skeleton` is the same graph as layers of width 1, which gives the scopes and `sq.check`.
+
+    Args:
+        units: `Input`, `Product` and `Sum` units.
+        bases: One basis per variable.
+
+    Raises:
+        ValueError: The units do not fit together as a `Circuit`'s layers must, or an input unit's
+            coefficients do not match its basis.
+        TypeError: Something else stands in place of a unit or a basis.
     """
 
     units: tuple[Unit, ...]
@@ -72,7 +96,14 @@ class UnitCircuit:
                 )
 
     def amplitude(self, x: Any) -> np.ndarray:
-        """ψ for each row of x, (batch, variables), in complex128 and without rescaling."""
+        """ψ for each row, (batch,), in complex128 and without rescaling.
+
+        Args:
+            x: Complete rows, (batch, variables).
+
+        Raises:
+            ValueError: `x` has another shape, or a value that its variable cannot take.
+        """
         x = np.asarray(x, dtype=float)
         if x.ndim != 2 or x.shape[1] != len(self.bases):
             raise ValueError(f"x has shape {x.shape}; expected (batch, {len(self.bases)}).")
@@ -88,8 +119,8 @@ class UnitCircuit:
         return values[-1].copy()
 
     def __repr__(self) -> str:
-        sizes = counted(len(self.bases), "variable"), counted(len(self.units), "unit")
-        return f"UnitCircuit({', '.join(sizes)})"
+        variables = counted(len(self.bases), "variable")
+        return f"UnitCircuit({variables}, {counted(len(self.units), 'unit')})"
 
     def __str__(self) -> str:
         return listing(repr(self), len(self.units), lambda i: f"{i:>4} = {_text(self.units[i])}")
@@ -103,27 +134,29 @@ def _numbers(name: str, values: Any) -> tuple[complex, ...]:
 
 
 def _skeleton(units: tuple[Unit, ...], bases: tuple[Basis, ...]) -> layers.Circuit:
-    found: list[layers.Layer] = []
-    first: dict[Input, int] = {}
+    skeleton: list[layers.Layer] = []
+    first_position: dict[Input, int] = {}
     for index, unit in enumerate(units):
         if isinstance(unit, Input):  # equal input units are one function: later ones pass it on
-            same = first.setdefault(unit, index)
-            found.append(
-                layers.Hadamard((same,)) if same < index else layers.Input(unit.variable, 1)
-            )
+            first = first_position.setdefault(unit, index)
+            if first < index:
+                skeleton.append(layers.Hadamard((first,)))
+            else:
+                skeleton.append(layers.Input(unit.variable, 1))
         elif isinstance(unit, Product):
-            found.append(layers.Hadamard(unit.inputs))
+            skeleton.append(layers.Hadamard(unit.inputs))
         elif isinstance(unit, Sum):
-            found.append(layers.Sum(unit.inputs, 1))
+            skeleton.append(layers.Sum(unit.inputs, 1))
         else:
             raise TypeError(f"Unit {index} is {unit!r}, not an Input, Product or Sum of sq.units.")
     try:
-        return layers.Circuit(found, bases)
+        return layers.Circuit(skeleton, bases)
     except ValueError as error:
         raise ValueError(f"{error} (Each unit counts as a layer of width 1.)") from None
 
 
 def _functions(variable: int, basis: Basis, x: np.ndarray) -> np.ndarray:
+    """φ(x), (batch, basis size), with zeros outside a continuous basis's interval."""
     valid = np.isin(x, np.arange(basis.states)) if isinstance(basis, Discrete) else np.isfinite(x)
     if not valid.all():
         raise ValueError(f"Column {variable} holds {x[~valid][0]}, not a value of {basis!r}.")
@@ -133,12 +166,14 @@ def _functions(variable: int, basis: Basis, x: np.ndarray) -> np.ndarray:
 
 def _text(unit: Unit) -> str:
     if isinstance(unit, Input):
-        return f"[{joined(', ', [number(c) for c in unit.coefficients])}] · φ(x{unit.variable})"
+        coefficients = joined(", ", [format_number(value) for value in unit.coefficients])
+        return f"[{coefficients}] · φ(x{unit.variable})"
     if isinstance(unit, Product):
         return joined(" × ", [f"u{i}" for i in unit.inputs])
     terms = zip(unit.weights, unit.inputs, strict=True)
-    return joined(" + ", [f"{number(weight)} u{i}" for weight, i in terms])
+    return joined(" + ", [f"{format_number(weight)} u{i}" for weight, i in terms])
 
 
-def number(value: complex) -> str:
+def format_number(value: complex) -> str:
+    """Three significant digits, without an imaginary part of zero."""
     return f"({value:z.3g})" if value.imag else f"{value.real:z.3g}"

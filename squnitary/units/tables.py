@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 
@@ -21,18 +22,23 @@ def sum_tables(
     smooth and decomposable.
     """
     tables: list[np.ndarray] = []
-    axes: list[list[int]] = []  # each unit's variables of size above 1
-    spent = 0
+    axes: list[list[int]] = []  # without variables of size 1, as NumPy allows only so many axes
+    entries = 0
     for index, unit in enumerate(circuit.units):
         if isinstance(unit, Input):
             tables.append(vector(unit))
             axes.append([unit.variable] if sizes[unit.variable] > 1 else [])
             continue
-        parts, multiplies = [tables[i] for i in unit.inputs], isinstance(unit, Product)
-        variables = [v for i in unit.inputs[: None if multiplies else 1] for v in axes[i]]
+        parts = [tables[i] for i in unit.inputs]
+        if isinstance(unit, Product):
+            variables = list(chain.from_iterable(axes[i] for i in unit.inputs))
+            full_tables = 1
+        else:
+            variables = axes[unit.inputs[0]]  # the same for all inputs, by smoothness
+            full_tables = 1 + len(parts)
         shape = [sizes[variable] for variable in variables]
-        spent += math.prod(shape) * (1 if multiplies else 1 + len(parts))
-        if spent > MAX_ENTRIES:
+        entries += full_tables * math.prod(shape)
+        if entries > MAX_ENTRIES:
             raise ValueError(
                 f"Unit {index} and those before it need tables of more than {MAX_ENTRIES:,} "
                 "entries, the limit. regular_orthogonality and sq.check need no tables."
@@ -42,5 +48,6 @@ def sum_tables(
             table = reduce(np.multiply.outer, parts).reshape(shape)
             tables.append(table.transpose(np.argsort(variables)).ravel())
         else:
-            yield index, unit.inputs, (stack := np.stack(parts))
-            tables.append(np.asarray(unit.weights).astype(stack.dtype) @ stack)
+            terms = np.stack(parts)
+            yield index, unit.inputs, terms
+            tables.append(np.asarray(unit.weights).astype(terms.dtype) @ terms)

@@ -52,9 +52,10 @@ def test_size_256_is_accurate_and_orthonormal(basis, reference, x):
 
 @each_large
 def test_size_256_is_stable_in_single_precision(basis, reference, x):
-    found, expected = np.asarray(jax.jit(basis.functions)(x.astype(np.float32))), reference(x)
-    assert found.dtype == np.float32
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    values = np.asarray(jax.jit(basis.functions)(x.astype(np.float32)))
+    expected = reference(x)
+    assert values.dtype == np.float32
+    errors = np.linalg.norm(values - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors.max() < 5e-4
 
 
@@ -86,9 +87,9 @@ def test_a_hermite_tail_does_not_underflow():
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [
-        (sq.Categorical, (0,), "positive integer states"),
-        (sq.Categorical, (2.5,), "positive integer states"),
-        (sq.Fourier, (True,), "positive integer size"),
+        (sq.Categorical, (0,), "Categorical's states must be an integer of at least 1, not 0"),
+        (sq.Categorical, (2.5,), "Categorical's states must be an integer of at least 1, not 2.5"),
+        (sq.Fourier, (True,), "Fourier's size must be an integer of at least 1, not True"),
         (sq.Fourier, (3, 1, 1), "low < high"),
         (sq.Legendre, (3, 0, np.inf), "finite low < high"),
         (sq.Hermite, (3, 0, 0), "positive scale"),

@@ -42,7 +42,8 @@ def test_a_complex_basis_answers_queries_beside_a_cosine(x64):
     mean = oracle.integral(model, rules[1], 0) @ rules[1][0][0] / masses[1]
     zoo.assert_close(model, posterior[0].mean()[1], mean)
 
-    samples, grid = np.asarray(model.sample(jax.random.key(0), 2000)), np.linspace(0, 1, 60)
+    samples = np.asarray(model.sample(jax.random.key(0), 2000))
+    grid = np.linspace(0, 1, 60)
     below = [oracle.integral(model, oracle.rules(model, upper=[t, 9])) for t in grid]
     assert scipy.stats.kstest(samples[:, 0], lambda t: np.interp(t, grid, below)).pvalue > 1e-4
     expected = 2000 * oracle.integral(model, oracle.rules(model), 1)

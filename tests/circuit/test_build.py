@@ -41,7 +41,7 @@ def test_unsharing_everything_gives_u4_and_two_input_products(graph):
     circuit = build(graph, graphs.roomy_bases(graph, 0), width=3)
     assert sq.check(circuit).u4
     assert all(len(x.inputs) == 2 for x in circuit.layers if isinstance(x, Kronecker))
-    assert all(found == circuit.scope(i) for i, found in witnesses(circuit).items())
+    assert all(variables == circuit.scope(i) for i, variables in witnesses(circuit).items())
 
 
 def test_widths_grow_from_binary_inputs_to_their_cap():

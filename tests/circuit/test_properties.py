@@ -18,8 +18,11 @@ def circuit(*layers):
     return Circuit(layers, [sq.Categorical(4)] * variables)
 
 
-X, Y, Z = Input(0, 2), Input(1, 2), Input(2, 2)
-LEFT, RIGHT = [Hadamard((0, 1)), Hadamard((6, 2))], [Hadamard((4, 5)), Hadamard((3, 8))]
+X = Input(0, 2)
+Y = Input(1, 2)
+Z = Input(2, 2)
+LEFT = [Hadamard((0, 1)), Hadamard((6, 2))]
+RIGHT = [Hadamard((4, 5)), Hadamard((3, 8))]
 # (conditions that fail, layer, variable): circuit
 FAILING = {
     (("smoothness",), 4, 1): circuit(X, Y, Kronecker((0, 1)), X, Sum((2, 3), 1)),
@@ -70,13 +73,15 @@ def test_a_witness_must_keep_every_pair_of_branches_apart():
 def test_the_checks_agree_with_their_definitions_on_sets(graph, seed):
     options = [{"unitary": False}, {"witnesses": "one"}, {}][seed % 3]
     built = sq.circuit.build(graph, sq.Categorical(8), width=2, **options)
-    splits, expected = {}, {}
+    splits = {}
+    expected = {}
 
     def scope(layers):
         return frozenset(built.layers[i].variable for i in layers if not built.layers[i].inputs)
 
     for index, layer in enumerate(built.layers):
-        reaches, whole = [built.reach(i) for i in layer.inputs], scope(built.reach(index))
+        reaches = [built.reach(i) for i in layer.inputs]
+        whole = scope(built.reach(index))
         if isinstance(layer, Kronecker):
             splits.setdefault(whole, set()).add(frozenset(map(scope, reaches)))
         elif len(reaches) > 1:
@@ -86,7 +91,7 @@ def test_the_checks_agree_with_their_definitions_on_sets(graph, seed):
     assert witnesses(built) == expected
     assert report.structured == all(len(ways) == 1 for ways in splits.values())
     assert report.u2 == all(expected.values())
-    assert report.u4 == all(found == built.scope(i) for i, found in expected.items())
+    assert report.u4 == all(witness == built.scope(i) for i, witness in expected.items())
 
 
 TWO_BRANCHES = FAILING[("U4",), 5, 1]
@@ -144,7 +149,7 @@ def test_a_region_graph_is_not_checked_as_a_circuit():
         ([X, Y, Sum((0,), 1)], "Layer 1 does not feed the root"),
         ([X, Sum((1,), 1)], "only read layers before it"),
         ([Y, Sum((0,), 1)], "Variable 0 has a basis but no input layer"),
-        ([X, Sum((0,), 0)], "positive integer"),
+        ([X, Sum((0,), 0)], "width of layer 1 must be an integer of at least 1"),
     ],
 )
 def test_layers_that_do_not_fit_together_are_refused(layers, message):

@@ -28,11 +28,13 @@ def integral(model, x, missing):
 
 @given(st.integers(1, 4), graphs.seeds, st.sets(st.integers(0, 3)))
 def test_the_square_computes_the_integral_of_the_squared_modulus(variables, seed, missing):
-    circuit, missing = odd_circuit(variables, seed, 2), tuple(v for v in missing if v < variables)
-    weights, squared = oracle.random_weights(circuit, seed, unitary=False), square(circuit, missing)
+    circuit = odd_circuit(variables, seed, 2)
+    missing = tuple(v for v in missing if v < variables)
+    weights = oracle.random_weights(circuit, seed, unitary=False)
+    squared = square(circuit, missing)
     expected = (np.abs(oracle.dense(circuit, weights)) ** 2).sum(missing, keepdims=True)
-    found = oracle.dense(squared.circuit, squared.weights(weights))
-    np.testing.assert_allclose(found, expected, atol=1e-12 * expected.max())
+    actual = oracle.dense(squared.circuit, squared.weights(weights))
+    np.testing.assert_allclose(actual, expected, atol=1e-12 * expected.max())
 
 
 def test_a_sum_gets_the_kronecker_product_of_its_weight_with_the_conjugate():
@@ -48,7 +50,8 @@ def test_a_sum_gets_the_kronecker_product_of_its_weight_with_the_conjugate():
 @pytest.mark.parametrize(("product", "unitary"), [("hadamard", False), ("kronecker", True)])
 def test_the_square_confirms_log_norm_and_log_marginal(product, unitary):
     bases = [sq.Categorical(3), sq.Hermite(3), sq.Cosine(5, 3), sq.Legendre(3)]
-    graph, x = sq.regions.balanced_tree(4), np.array([[2, 0.4, 4, -0.3], [0, -1.2, 1, 0.8]])
+    graph = sq.regions.balanced_tree(4)
+    x = np.array([[2, 0.4, 4, -0.3], [0, -1.2, 1, 0.8]])
     circuit = sq.circuit.build(graph, bases, width=3, product=product, unitary=unitary)
     weights = oracle.random_weights(circuit, 0, unitary=unitary)
     model = sq.Model.from_layer_weights(circuit, weights, unitary=unitary)
@@ -56,17 +59,17 @@ def test_the_square_confirms_log_norm_and_log_marginal(product, unitary):
     assert model.log_norm() == pytest.approx(log_z, abs=1e-10)
     masks = list(itertools.product([False, True], repeat=4))
     expected = np.concatenate([integral(model, x, np.flatnonzero(~np.array(m))) for m in masks])
-    found = model.log_marginal(np.tile(x, (16, 1)), np.repeat(masks, 2, axis=0))
-    np.testing.assert_allclose(found, np.log(expected) - log_z, atol=1e-10)
+    actual = model.log_marginal(np.tile(x, (16, 1)), np.repeat(masks, 2, axis=0))
+    np.testing.assert_allclose(actual, np.log(expected) - log_z, atol=1e-10)
 
 
 @pytest.mark.parametrize("product", ["hadamard", "kronecker"])
 def test_the_materialised_log_norm_has_the_value_and_gradient_of_the_recursion(product):
     graph = sq.regions.balanced_tree(8)
     model = free_model(sq.circuit.build(graph, sq.Categorical(3), width=2, product=product))
-    found = jax.jit(jax.value_and_grad(materialised_log_norm))(model)
+    actual = jax.jit(jax.value_and_grad(materialised_log_norm))(model)
     expected = jax.jit(jax.value_and_grad(sq.Model.log_norm))(model)
-    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 

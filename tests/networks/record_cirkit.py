@@ -18,12 +18,16 @@ from cirkit.symbolic.initializers import ConstantTensorInitializer
 from cirkit.symbolic.parameters import Parameter, TensorParameter
 from cirkit.utils.scope import Scope
 
-STATES, WIDTH = 4, 3
+STATES = 4
+WIDTH = 3
 MERGES = [(0, 1), (2, 3), (6, 4), (5, 7)]  # regions 0-4 are the variables; each merge adds one
 
 
 def record(product, random):
-    weights, layers, inputs, regions = [], [], {}, []
+    weights = []
+    layers = []
+    inputs = {}
+    regions = []
 
     def weight(*shape):
         value = (random.normal(size=shape) + 1j * random.normal(size=shape)).round(3)
@@ -34,13 +38,15 @@ def record(product, random):
         )
 
     for variable in range(len(MERGES) + 1):
-        scope, embedding = Scope([variable]), weight(WIDTH, STATES)
+        scope = Scope([variable])
+        embedding = weight(WIDTH, STATES)
         layers.append(symbolic.EmbeddingLayer(scope, WIDTH, num_states=STATES, weight=embedding))
         regions.append(layers[-1])
     for merge in MERGES:
         kind = symbolic.HadamardLayer if product == "hadamard" else symbolic.KroneckerLayer
         joined = kind(WIDTH, arity=2)
-        rows, columns = 1 if merge == MERGES[-1] else WIDTH, joined.num_output_units
+        rows = 1 if merge == MERGES[-1] else WIDTH
+        columns = joined.num_output_units
         mixed = symbolic.SumLayer(columns, rows, weight=weight(rows, columns))
         inputs[joined], inputs[mixed] = [regions[i] for i in merge], [joined]
         layers += [joined, mixed]

@@ -57,7 +57,8 @@ def test_continuous_variables_keep_their_density():
     circuit = sq.circuit.build(
         sq.regions.chain(3), bases, width=3, product="hadamard", unitary=False
     )
-    model, x = free_model(circuit), np.random.default_rng(0).random((5, 3))
+    model = free_model(circuit)
+    x = np.random.default_rng(0).random((5, 3))
     np.testing.assert_allclose(sq.canonicalize(model).log_prob(x), model.log_prob(x), atol=1e-10)
 
 
@@ -65,7 +66,8 @@ def test_continuous_variables_keep_their_density():
 def test_a_product_may_have_a_hundred_inputs(kind, width):
     layers = [*(Input(v, width) for v in range(100)), kind(range(100)), Sum([100], 1)]
     model = free_model(Circuit(layers, [sq.Categorical(2)] * 100))
-    canonical, x = sq.canonicalize(model), np.random.default_rng(0).integers(2, size=(4, 100))
+    canonical = sq.canonicalize(model)
+    x = np.random.default_rng(0).integers(2, size=(4, 100))
     before, after = (oracle.amplitude(m.circuit, m.layer_weights(), x) for m in (model, canonical))
     np.testing.assert_allclose(after / before, after[0] / before[0], rtol=1e-9)
     assert sq.check(canonical).unitary

@@ -14,7 +14,9 @@ ANSWERS = json.loads(Path(__file__).with_name("cirkit.json").read_text())
 
 @pytest.mark.parametrize("kind", [Hadamard, Kronecker])
 def test_log_z_and_log_p_agree_with_cirkit(kind, x64):
-    case, merges, width = ANSWERS[kind.__name__.lower()], ANSWERS["merges"], ANSWERS["width"]
+    case = ANSWERS[kind.__name__.lower()]
+    merges = ANSWERS["merges"]
+    width = ANSWERS["width"]
     regions = list(range(len(merges) + 1))
     layers = [Input(variable, width) for variable in regions]
     for merge in merges:

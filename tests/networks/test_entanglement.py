@@ -16,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 def uniform_mps(matrices, left, right, sites):
     tensor = np.stack(matrices, axis=1).astype(float)
-    first, last = np.tensordot(left, tensor, 1)[None], (tensor @ right)[..., None]
+    first = np.tensordot(left, tensor, 1)[None]
+    last = (tensor @ right)[..., None]
     return from_mps([first, *[tensor] * (sites - 2), last])
 
 
@@ -49,7 +50,8 @@ def test_aklt_has_its_bulk_entropy_and_spin_correlations():
     model = uniform_mps([up, -np.diag([1, -1]), -up.T], [1, 0], [1, 0], 60)
     np.testing.assert_allclose(entanglement(model, range(30)).spectrum, [0.5, 0.5], atol=1e-12)
     assert entanglement(model, [30]).entropy == pytest.approx(math.log(3))
-    distances, spins = np.arange(1, 4), [(0, 0, 1), (0, 2, -1), (2, 0, -1), (2, 2, 1)]
+    distances = np.arange(1, 4)
+    spins = [(0, 0, 1), (0, 2, -1), (2, 0, -1), (2, 2, 1)]
     x = np.full((3, 4, 60), np.nan)
     for row, distance in zip(x, distances, strict=True):
         row[:, [28, 28 + distance]] = np.array(spins)[:, :2]
@@ -80,7 +82,8 @@ def test_a_cut_is_found_from_either_side_or_refused():
 @given(st.integers(1, 6), graphs.seeds)
 def test_the_overlap_is_the_inner_product_of_the_dense_states(variables, seed):
     circuit = odd_circuit(variables, seed)
-    a, b = free_model(circuit, seed), sq.compress(free_model(circuit, seed + 1), 2)[0]
+    a = free_model(circuit, seed)
+    b = sq.compress(free_model(circuit, seed + 1), 2)[0]
     assert overlap(a, b) == pytest.approx(np.vdot(state(a), state(b)), abs=1e-12)
 
 
@@ -89,7 +92,8 @@ def test_one_tree_may_differ_in_products_widths_and_the_order_of_inputs():
         layers = [*(Input(v, width) for v in range(4)), kind(order), Sum([4], 1)]
         return free_model(Circuit(layers, [sq.Categorical(3)] * 4), width)
 
-    a, b = flat(Hadamard, [3, 1, 0, 2], 3), flat(Kronecker, [2, 0, 3, 1], 2)
+    a = flat(Hadamard, [3, 1, 0, 2], 3)
+    b = flat(Kronecker, [2, 0, 3, 1], 2)
     assert overlap(a, b) == pytest.approx(np.vdot(state(a), state(b)), abs=1e-12)
 
 

@@ -42,7 +42,8 @@ def test_an_mps_keeps_its_amplitudes_on_the_way_in_and_out(bonds, seed, real):
 
 @given(st.integers(1, 8), graphs.seeds)
 def test_any_tree_over_consecutive_variables_becomes_an_mps(variables, seed):
-    rng, parts = np.random.default_rng(seed), list(range(variables))
+    rng = np.random.default_rng(seed)
+    parts = list(range(variables))
     while len(parts) > 1:
         i = rng.integers(len(parts) - 1)
         parts[i : i + 2] = [(parts[i], parts[i + 1])[:: rng.choice([1, -1])]]
@@ -63,13 +64,16 @@ def test_a_long_mps_far_from_canonical_form_imports_without_overflow():
     gauges = [np.ones(1), *(10.0 ** rng.uniform(-50, 50, len(t)) for t in tensors[1:]), np.ones(1)]
     wild = [1e100 * t * gauges[i + 1] / gauges[i][:, None, None] for i, t in enumerate(tensors)]
     x = np.stack([rng.integers(t.shape[1], size=3) for t in tensors], axis=1)
-    expected, gram, vectors = np.zeros(3), np.ones((1, 1)), np.ones((3, 1))
+    expected = np.zeros(3)
+    gram = np.ones((1, 1))
+    vectors = np.ones((3, 1))
     for tensor, column in zip(tensors, x.T, strict=True):
         gram = np.einsum("ab,apc,bpd->cd", gram, tensor, tensor.conj())
         vectors = np.einsum("na,anc->nc", vectors, tensor[:, column])
         norms = np.linalg.norm(vectors, axis=1)
         expected += 2 * np.log(norms) - np.log(gram.trace().real)
-        gram, vectors = gram / gram.trace(), vectors / norms[:, None]
+        gram = gram / gram.trace()
+        vectors = vectors / norms[:, None]
     np.testing.assert_allclose(from_mps(wild).log_prob(x), expected, rtol=1e-10)
 
 
@@ -84,7 +88,8 @@ def test_a_branch_that_underflows_on_the_way_is_not_lost():
 
 
 def test_an_mps_may_index_any_basis():
-    tensors, basis = random_mps([3], 0, sizes=[4, 4]), sq.Legendre(4)
+    tensors = random_mps([3], 0, sizes=[4, 4])
+    basis = sq.Legendre(4)
     x = np.array([[0.3, -0.8], [0.9, 0.1]])
     a, b = basis.functions(x.T)
     amplitudes = np.einsum("ij,ni,nj->n", normalised(contract_mps(tensors)), a, b)

@@ -23,8 +23,10 @@ def random_state(sites, seed, bond=5):
 
 
 def test_amplitudes_marginals_entropies_and_overlaps_agree_with_quimb():
-    mps, other = random_state(8, 0), random_state(8, 1)
-    model, x = from_quimb(mps), np.random.default_rng(0).integers(2, size=(4, 8))
+    mps = random_state(8, 0)
+    other = random_state(8, 1)
+    model = from_quimb(mps)
+    x = np.random.default_rng(0).integers(2, size=(4, 8))
     amplitudes = [mps.isel({f"k{i}": v for i, v in enumerate(row)}).contract() for row in x]
     np.testing.assert_allclose(np.exp(model.log_amplitude(x)), amplitudes, atol=1e-12)
 

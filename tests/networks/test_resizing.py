@@ -71,7 +71,8 @@ def test_a_free_model_grows_with_its_amplitudes(variables, seed, real):
 
 @pytest.mark.parametrize("product", ["hadamard", "kronecker"])
 def test_growing_reaches_the_circuit_that_the_builder_makes_at_that_width(product):
-    graph, bases = sq.regions.quad_tree(3, 3), [sq.Categorical(3 + v) for v in range(9)]
+    graph = sq.regions.quad_tree(3, 3)
+    bases = [sq.Categorical(3 + v) for v in range(9)]
     model = unitary_model(graph, bases, width=2, product=product)
     expected = sq.circuit.build(graph, bases, width=7, input_width=5, product=product)
     assert sq.grow(model, width=7, input_width=5).circuit == expected
@@ -86,7 +87,8 @@ def test_compression_undoes_growth():
 
 @pytest.mark.parametrize(("product", "unitary"), [("kronecker", True), ("hadamard", False)])
 def test_every_new_unit_has_a_gradient_at_the_second_step(product, unitary):
-    graph, basis = sq.regions.balanced_tree(8), sq.Categorical(4)
+    graph = sq.regions.balanced_tree(8)
+    basis = sq.Categorical(4)
     circuit = sq.circuit.build(graph, basis, width=2, product=product, unitary=unitary)
     weights = oracle.random_weights(circuit, 0)
     grown = sq.grow(sq.Model.from_layer_weights(circuit, weights, unitary=unitary), width=4)

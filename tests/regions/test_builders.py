@@ -42,10 +42,11 @@ def test_a_quad_tree_is_binary_and_shallow(height, width):
 
 
 def test_the_quad_tree_of_28_by_28_pairs_neighbours_and_holds_the_halves():
-    found, pixels = scopes(regions.quad_tree(28, 28)), np.arange(784).reshape(28, 28)
-    assert sorted(s for s in found if len(s) == 2) == [(v, v + 1) for v in range(0, 784, 2)]
+    tree_scopes = scopes(regions.quad_tree(28, 28))
+    pixels = np.arange(784).reshape(28, 28)
+    assert sorted(s for s in tree_scopes if len(s) == 2) == [(v, v + 1) for v in range(0, 784, 2)]
     for patch in pixels[:14], pixels[14:], pixels[:14, :14], pixels[14:, :14]:
-        assert tuple(patch.ravel()) in found
+        assert tuple(patch.ravel()) in tree_scopes
 
 
 @given(sides, sides, st.integers(1, 4))

@@ -23,11 +23,11 @@ def test_information_is_the_corrected_estimate_on_the_rows_that_hold_both(monkey
     shared = rng.integers(0, 3, (2000, 1))
     data = np.where(rng.random((2000, 4)) < 0.6, shared, rng.integers(0, 3, (2000, 4))) * 1.0
     data[rng.random(data.shape) < 0.2] = np.nan
-    found = mutual_information(data)
+    measured = mutual_information(data)
     for i, j in zip(*np.triu_indices(4, 1), strict=True):
         a, b = data[~np.isnan(data[:, [i, j]]).any(axis=1)][:, [i, j]].T.astype(int)
         expected = (len(a) * mutual_info_score(a, b) - 2 * 2 / 2) / len(data)
-        assert found[i, j] == found[j, i] == pytest.approx(expected, rel=1e-5)
+        assert measured[i, j] == measured[j, i] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_shuffled_markov_chain_is_cut_into_runs():

@@ -70,7 +70,8 @@ def test_a_list_inside_itself_is_refused():
 @given(st.lists(st.sets(st.integers(0, 70), min_size=1), min_size=3, max_size=3))
 def test_spans_behave_as_sets(sets):
     scopes = Scopes([(), (), (), (0, 1, 2)], [*map(list, sets), ()])
-    (a, b, c), (x, y, z) = scopes.spans[:3], sets
+    (a, b, c) = scopes.spans[:3]
+    (x, y, z) = sets
     for span, expected in [
         (b.union(c), y | z),
         (b.intersection(c), y & z),

@@ -17,7 +17,8 @@ def partitions(content):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_what_cirkit_wrote_loads_builds_and_saves(path, tmp_path):
-    content, graph = json.loads(path.read_text()), sq.regions.load(path)
+    content = json.loads(path.read_text())
+    graph = sq.regions.load(path)
     assert {graph.name(i): list(graph.scope(i)) for i in range(len(graph.regions))} == {
         name: sorted(entry["scope"]) for name, entry in content["regions"].items()
     }

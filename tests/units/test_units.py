@@ -22,17 +22,19 @@ def grid(circuit):
 
 
 def values(circuit, x):
-    found = []
+    tables = []
     for unit in circuit.units:
         if isinstance(unit, Input):
-            found.append(
+            tables.append(
                 circuit.bases[unit.variable].functions(x[:, unit.variable]) @ unit.coefficients
             )
         elif isinstance(unit, Product):
-            found.append(np.prod([found[i] for i in unit.inputs], axis=0))
+            tables.append(np.prod([tables[i] for i in unit.inputs], axis=0))
         else:
-            found.append(sum(w * found[i] for w, i in zip(unit.weights, unit.inputs, strict=True)))
-    return found
+            tables.append(
+                sum(w * tables[i] for w, i in zip(unit.weights, unit.inputs, strict=True))
+            )
+    return tables
 
 
 def integrate_norm(circuit):
@@ -48,12 +50,13 @@ def two_terms(f, g, h=(1, 2), k=(3, 1), bases=BITS):
 
 def generate(seed, functions):
     """Sums that deal out one variable's functions, and split their scopes in any way."""
-    rng, found = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    added = []
     pools = [functions(rng) for _ in range(3)]
 
     def add(unit):
-        found.append(unit)
-        return len(found) - 1
+        added.append(unit)
+        return len(added) - 1
 
     def product(allowed):
         if len(allowed) == 1:
@@ -71,7 +74,7 @@ def generate(seed, functions):
         return add(Sum(inputs, rng.normal(size=(len(inputs), 2)) @ [1, 1j]))
 
     node(dict.fromkeys(range(3), np.arange(3)))
-    return UnitCircuit(found, [sq.Categorical(3)] * 3)
+    return UnitCircuit(added, [sq.Categorical(3)] * 3)
 
 
 def indicators(rng):
@@ -101,14 +104,17 @@ def test_verdicts_and_their_counter_examples_agree_with_enumeration(seed):
     c = values(circuit, x)
     sums = [unit for unit in circuit.units if isinstance(unit, Sum)]
     products = [c[i] * c[j].conj() for s in sums for i, j in itertools.combinations(s.inputs, 2)]
-    deterministic, orthogonal = units.determinism(circuit), units.orthogonality(circuit, 1e-12)
+    deterministic = units.determinism(circuit)
+    orthogonal = units.orthogonality(circuit, 1e-12)
     assert bool(deterministic) == (not np.any(products))
     assert bool(orthogonal) == np.allclose(np.sum(products, axis=1), 0, atol=1e-12)
     if not deterministic:
-        (i, j), point = deterministic.pair, deterministic.point
+        (i, j) = deterministic.pair
+        point = deterministic.point
         assert (c[i] * c[j])[(x[:, [*point]] == [*point.values()]).all(axis=1)].all()
     if not orthogonal:
-        (i, j), absent = orthogonal.pair, 3 - len(circuit.skeleton.scope(orthogonal.unit))
+        (i, j) = orthogonal.pair
+        absent = 3 - len(circuit.skeleton.scope(orthogonal.unit))
         assert orthogonal.inner_product == pytest.approx(np.vdot(c[j], c[i]) / 3**absent)
 
 
@@ -124,7 +130,8 @@ def test_phases_matter_in_an_orthogonal_circuit_but_not_in_a_deterministic_one()
 
 def test_continuous_variables_are_integrated():
     bases = [sq.Fourier(2, -1, 3), sq.Hermite(2)]
-    good, bad = two_terms((1, 1j), (1, -1j), bases=bases), two_terms((1, 1j), (1, 0), bases=bases)
+    good = two_terms((1, 1j), (1, -1j), bases=bases)
+    bad = two_terms((1, 1j), (1, 0), bases=bases)
     assert units.log_norm(good) == pytest.approx(np.log(integrate_norm(good)))
     assert not units.determinism(good)
     x, weights = grid(bad)
@@ -186,7 +193,8 @@ def test_a_circuit_and_a_verdict_print_readably():
     assert str(units.determinism(circuit)).endswith("both non-zero at x0 = 0, x1 = 0.")
 
 
-F, G = Input(0, (1, 0)), Input(1, (1, 0))
+F = Input(0, (1, 0))
+G = Input(1, (1, 0))
 LARGE = sq.circuit.build(sq.regions.chain(3), sq.Categorical(200), width=200)
 REFUSED = {
     "unit 2 is not smooth": lambda: units.log_norm(UnitCircuit([F, G, Sum((0, 1), (1, 1))], BITS)),
