@@ -9,7 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-SPLITS = ("train", "validation", "test")
+# The split that an array of an .npz file holds, by its name in lower case and without "x_".
+SPLITS = {
+    "train": "train",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "test": "test",
+}
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_UNPACKED_BYTES = 2**34
 
@@ -41,6 +48,8 @@ def read_splits(path: Path) -> dict[str, np.ndarray]:
     except _DAMAGED_FILE_ERRORS as error:
         raise ValueError(f"{path} is damaged, or not what its name says: {error}.") from None
     except ValueError as error:
+        if "mmap length is greater" in str(error):
+            raise ValueError(f"{path} is cut short. Copy or save it again.") from None
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
 
 
@@ -60,8 +69,10 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
         chosen = {}
         for name, entry in entries.items():
-            split = name.lower().removeprefix("x_")  # Keras names them x_train and x_test
-            if split in SPLITS:
+            split = SPLITS.get(name.lower().removeprefix("x_"))
+            if split in chosen:
+                raise ValueError(f"it holds {list(entries)}, with two {split} arrays. Keep one")
+            if split is not None:
                 chosen[split] = entry
         if len(entries) == 1:
             chosen = {"train": next(iter(entries.values()))}

@@ -67,11 +67,24 @@ def test_npy_files_are_mapped_not_read(tmp_path, array):
     assert not data.train.source.flags.writeable and len(data.test) == 30
 
 
+def test_an_npy_file_that_is_cut_short_is_named(tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, IMAGES)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="x.npy is cut short"):
+        from_path(path)
+
+
 def test_npz_files_name_their_parts(tmp_path):
     path = tmp_path / "x.npz"
     np.savez(path, x_train=FLAT[:20], y_train=[0], validation=FLAT[20:27], X_test=FLAT[27:])
     data = from_path(path, validation=None)
     assert (len(data.train), len(data.validation), len(data.test)) == (20, 7, 3)
+    np.savez(path, x_train=FLAT[:20], x_val=FLAT[20:])
+    np.testing.assert_array_equal(from_path(path, validation=None).validation.read(), FLAT[20:])
+    np.savez(path, x_train=FLAT[:20], train=FLAT[20:])
+    with pytest.raises(ValueError, match="two train arrays"):
+        from_path(path)
     np.savez_compressed(path, FLAT)
     assert len(from_path(path).train) == 30
     np.savez(path, a=FLAT, b=FLAT)
