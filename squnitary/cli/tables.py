@@ -36,6 +36,8 @@ def _add_fit(subparsers: Any) -> None:
     parser.add_argument("-o", "--output", required=True, help="the model file to write (.npz)")
     _add_repeated(parser, "--type", "COLUMN=TYPE", f"override an inferred type with {TYPES}")
     _add_repeated(parser, "--drop", "COLUMN", "leave a column out of the model")
+    _add_repeated(parser, "--bounds", "COLUMN=LOW..HIGH", "the range that new values stay within")
+    _add_repeated(parser, "--at-most", "COLUMN=OTHER", "the column never exceeds the other one")
     for name, least, meaning in [
         ("--width", 1, "the width of each circuit"),
         ("--components", 1, "the number of circuits in the mixture"),

@@ -11,14 +11,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from squnitary import tables
 from squnitary.files import replacing
-from squnitary.tables.columns.kinds import Numbers
-from squnitary.tables.files.parquet import is_parquet
+from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths
+from squnitary.tables.columns.kinds import Categories, Column, Numbers
 from squnitary.tables.files.reading import Options, Sheet, read_sheet
-from squnitary.tables.files.writing import completed, write_table, write_text
+from squnitary.tables.files.results import Result, suits, with_mark, write_results
+from squnitary.tables.files.writing import write_table, write_text
 from squnitary.tables.model.evidence import MAX_CELLS, modelled
 from squnitary.tables.notes import TableWarning, note
 
@@ -44,6 +46,9 @@ def fit(arguments: Namespace) -> None:
     categorical = [name for name, kind in types.items() if kind == "categorical"]
     options = _reading_options(arguments, None)
     sheet = read_sheet(arguments.table, options, literal=[*arguments.drop, *categorical])
+    names = list(sheet.cells.columns)
+    bounds = _bounds(arguments.bounds, names)
+    at_most = [_split_assignment(text, "--at-most", names) for text in arguments.at_most]
     with replacing(arguments.output) as temporary:  # a bad path is reported before the work
         from squnitary.tables.fitting.learning import fit_table
 
@@ -52,13 +57,17 @@ def fit(arguments: Namespace) -> None:
             sheet.values,
             types=types,
             drop=arguments.drop,
+            bounds=bounds,
+            at_most=at_most,
             width=arguments.width,
             components=arguments.components,
             epochs=arguments.epochs,
             seed=arguments.seed,
             progress=not arguments.quiet,
         )
-        dataclasses.replace(model, missing=options.missing).save(temporary)
+        styled = [c.name for c in model.columns if suits(sheet.styles.get(c.name), c)]
+        styles = {name: sheet.styles[name] for name in styled}
+        dataclasses.replace(model, missing=options.missing, styles=styles).save(temporary)
 
 
 def score(arguments: Namespace) -> None:
@@ -66,8 +75,8 @@ def score(arguments: Namespace) -> None:
     model = _load_model(arguments)
     sheet = _read_table(arguments, model)
     scores = pd.DataFrame({"log_prob": model.log_prob(sheet.values).round(5)}, sheet.cells.index)
-    table = completed(sheet, sheet.values, model.columns, is_parquet(arguments.output))
-    write_table(_side_by_side(table, scores), arguments.output, sheet)
+    results = [Result(sheet.values, scores)]
+    write_results(sheet, results, model.columns, model.styles, arguments.output)
 
 
 def impute(arguments: Namespace) -> None:
@@ -89,18 +98,19 @@ def impute(arguments: Namespace) -> None:
     completions = [model.impute(sheet.values, method, seed) for seed in seeds]
     for name in sheet.values.columns[completions[0].isna().any()]:
         note(f"Column {name!r} is not modelled, so its holes are left as they are.")
-    copies = []
-    for number, values in enumerate(completions, 1):
-        table = completed(sheet, values, model.columns, is_parquet(arguments.output))
-        copies.append(_side_by_side(table, added.assign(draw=number) if count > 1 else added))
-    write_table(pd.concat(copies), arguments.output, sheet)
+    results = [
+        Result(values, added.assign(draw=number) if count > 1 else added)
+        for number, values in enumerate(completions, 1)
+    ]
+    write_results(sheet, results, model.columns, model.styles, arguments.output)
 
 
 def sample(arguments: Namespace) -> None:
     """Write new rows."""
     model = _load_model(arguments)
     drawn = model.sample(arguments.rows, _conditions(model, arguments.given), arguments.seed)
-    write_table(drawn, arguments.output)
+    styles = {name: with_mark(style, ".") for name, style in model.styles.items()}
+    write_table(drawn, arguments.output, styles=styles)
 
 
 def query(arguments: Namespace) -> None:
@@ -125,10 +135,18 @@ def _load_model(arguments: Namespace) -> "TableModel":
 
 
 def _read_table(arguments: Namespace, model: "TableModel") -> Sheet:
-    """Only columns that the model has as numbers, dates or truth values are read as such."""
-    kinds = ("integer", "continuous", "date", "time", "boolean", "constant")
-    parsed = [column.name for column in model.columns if column.kind in kinds]
+    parsed = [column.name for column in model.columns if _holds_values(column)]
     return read_sheet(arguments.table, _reading_options(arguments, model.missing), only=parsed)
+
+
+def _holds_values(column: Column) -> bool:
+    """Whether training read the column as numbers, dates or truth values, and not as text."""
+    if not isinstance(column, Categories):
+        return isinstance(column, Numbers)
+    if column.kind == "categorical":
+        return all(str(label).isdecimal() for label in column.labels)
+    labels = pd.Series(column.labels)
+    return any(not np.isnan(read(labels)).any() for read in (as_numbers, as_seconds, as_truths))
 
 
 def _reading_options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
@@ -145,15 +163,9 @@ def _require_separate_output(arguments: Namespace) -> None:
     """A model must not replace its table, nor a table its model."""
     output = getattr(arguments, "output", None)
     source = getattr(arguments, "model", None) or arguments.table
-    if output and Path(output).resolve() == Path(source).resolve():
+    # Paths that differ can name one file, as where the file system ignores letter case.
+    if output and Path(output).exists() and Path(output).samefile(source):
         raise ValueError(f"The output would overwrite {source}. Choose another name.")
-
-
-def _side_by_side(table: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
-    taken = added.columns.intersection(table.columns)
-    if len(taken):
-        raise ValueError(f"The table already has a column {taken[0]!r}. Rename or remove it.")
-    return pd.concat([table, added], axis=1)
 
 
 def _conditions(model: "TableModel", texts: list[str]) -> dict[str, Any]:
@@ -170,6 +182,16 @@ def _conditions(model: "TableModel", texts: list[str]) -> dict[str, Any]:
         else:
             given[name] = value
     return given
+
+
+def _bounds(texts: list[str], names: list[str]) -> dict[str, tuple[str | None, str | None]]:
+    bounds = {}
+    for text in texts:
+        name, value = _split_assignment(text, "--bounds", names)
+        if ".." not in value or name in bounds:
+            raise ValueError(f"Give the bounds of {name!r} once, as --bounds {name}=LOW..HIGH.")
+        bounds[name] = _split_range(value)
+    return bounds
 
 
 def _split_range(text: str) -> tuple[str | None, str | None]:

@@ -1,5 +1,6 @@
 """The scikit-learn interface."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
@@ -10,7 +11,8 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from squnitary._checks import is_integer
-from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.columns.cells import distinct, label
+from squnitary.tables.columns.names import with_names, with_text_names
 from squnitary.tables.fitting.learning import fit_table
 from squnitary.tables.model.table import TableModel
 
@@ -28,6 +30,8 @@ class _TableEstimator(BaseEstimator):
         epochs: int | None = None,
         types: Mapping[Any, str] | None = None,
         drop: Collection[Any] = (),
+        bounds: Mapping[Any, tuple[Any, Any]] | None = None,
+        at_most: Collection[tuple[Any, Any]] = (),
         random_state: Any = 0,
         verbose: bool = False,
     ) -> None:
@@ -36,6 +40,8 @@ class _TableEstimator(BaseEstimator):
         self.epochs = epochs
         self.types = types
         self.drop = drop
+        self.bounds = bounds
+        self.at_most = at_most
         self.random_state = random_state
         self.verbose = verbose
 
@@ -58,6 +64,8 @@ class _TableEstimator(BaseEstimator):
             validation=None if validation is None else self._as_frame(validation),
             types={str(name): kind for name, kind in (self.types or {}).items()},
             drop=[self.drop] if isinstance(self.drop, str) else [str(name) for name in self.drop],
+            bounds={str(name): ends for name, ends in (self.bounds or {}).items()},
+            at_most=[_as_text_pair(pair) for pair in self.at_most],
             width=self.width,
             components=self.components,
             epochs=self.epochs,
@@ -79,7 +87,7 @@ class _TableEstimator(BaseEstimator):
         """X with the model's column names. A frame with names may have its columns in any order."""
         if isinstance(X, pd.DataFrame):
             if not fitting and hasattr(self, "feature_names_in_"):
-                return X
+                return with_names(X, self._names)
             frame = X
         else:
             # NumPy would turn the numbers and holes of a list that holds text into text.
@@ -103,6 +111,9 @@ class DensityEstimator(DensityMixin, _TableEstimator):
         types: Overrides the inferred kind of some columns, by name or, in an array, by position:
             "categorical", "boolean", "integer", "continuous" or "date".
         drop: Columns to leave out of the model.
+        bounds: Maps a column to the (low, high) that its new values stay within. An end that is
+            None, like each end of any other column, is the most extreme value in training.
+        at_most: Pairs (a, b) of columns, where a never exceeds b.
         random_state: Seeds the split, the start and the order of the rows.
         verbose: Print the columns and the progress to standard error.
 
@@ -149,9 +160,11 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
     """Fills each hole from its exact distribution given the rest of its row.
 
     A data frame comes back as a data frame with the same types, and an array as an array.
+    A column that had no value in training is filled with 0, so that a pipeline can go on.
 
     Args:
         method: "mean" or "median", which give a category its likeliest label, or "draw".
+            Draws depend on `random_state`, and on the cells and the index of the rows.
 
     The other arguments and `model_` are those of `DensityEstimator`.
     """
@@ -165,6 +178,8 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         epochs: int | None = None,
         types: Mapping[Any, str] | None = None,
         drop: Collection[Any] = (),
+        bounds: Mapping[Any, tuple[Any, Any]] | None = None,
+        at_most: Collection[tuple[Any, Any]] = (),
         random_state: Any = 0,
         verbose: bool = False,
     ) -> None:
@@ -175,6 +190,8 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
             epochs=epochs,
             types=types,
             drop=drop,
+            bounds=bounds,
+            at_most=at_most,
             random_state=random_state,
             verbose=verbose,
         )
@@ -187,7 +204,13 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         """
         check_is_fitted(self)
         frame = self._as_frame(X)
-        result = self.model_.impute(frame, self.method, _seed(self.random_state))
+        seed = _seed(self.random_state)
+        if self.method == "draw":
+            seed = _seed_for_rows(seed, frame)
+        result = self.model_.impute(frame, self.method, seed)
+        for column in self.model_.columns:
+            if column.kind == "empty" and column.name in result.columns:
+                result[column.name] = _with_zeros(result.loc[:, column.name])
         if not isinstance(X, pd.DataFrame):
             return result.to_numpy()
         if hasattr(self, "feature_names_in_"):  # later steps of a pipeline go by position
@@ -205,3 +228,25 @@ def _seed(random_state: Any) -> int:
     if is_integer(random_state):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def _seed_for_rows(seed: int, frame: pd.DataFrame) -> int:
+    """With one seed for all tables, rows that come one to a call would share their quantiles."""
+    digest = hashlib.sha256(repr((seed, frame.index.tolist())).encode())
+    for name in sorted(frame.columns):
+        codes, values = distinct(frame.loc[:, name])
+        digest.update(codes.astype("<i8").tobytes())
+        digest.update(repr([label(value) for value in values]).encode())
+    return int.from_bytes(digest.digest()[:8])
+
+
+def _with_zeros(cells: pd.Series) -> pd.Series:
+    """A column that was empty in training, with 0 in its holes."""
+    if not cells.count():
+        return pd.Series(0, cells.index, dtype=cells.dtype if cells.dtype.kind == "f" else float)
+    return cells.fillna(0) if cells.dtype.kind in "iuf" else cells
+
+
+def _as_text_pair(pair: Any) -> Any:
+    """Positions as names. Anything but a pair is left for the check that names it."""
+    return tuple(map(str, pair)) if isinstance(pair, tuple | list) else pair

@@ -86,6 +86,9 @@ def test_sample_and_query_take_values_and_ranges(run):
         ("fit holes.csv -o holes.csv", "would overwrite"),
         ("fit holes.csv -o nowhere/out.csv", "does not exist"),
         ("fit holes.csv -o out.csv --type age=number", "Choose from"),
+        ("fit holes.csv -o out.csv --bounds age=0..50", "row 3: '61' lies outside"),
+        ("fit holes.csv -o out.csv --bounds age=5", "age=LOW..HIGH"),
+        ("fit holes.csv -o out.csv --at-most age=income", "'61' is more than 'income'"),
         ("score holes.csv holes.csv -o out.csv", "not a squnitary model"),
         ("impute model.npz holes.csv --intervals 90 -o out.csv", "between 0 and 1"),
         ("impute model.npz holes.csv --draws 5000 -o out.csv", "at most 1,000"),
@@ -114,3 +117,37 @@ def test_a_table_without_rows_gives_its_header(run, command):
     Path("none.csv").write_text(header)
     [line] = run(f"{command} model.npz none.csv").out.splitlines()
     assert line.startswith(header)
+
+
+def test_headers_in_another_case_give_the_same_cells(run):
+    header, rest = HOLES.split("\n", 1)
+    Path("upper.csv").write_text(f"{header.upper()}\n{rest}")
+    for command in ("score", "impute"):
+        clean = run(f"{command} model.npz holes.csv").out
+        assert run(f"{command} model.npz upper.csv").out == clean.replace(header, header.upper())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit holes.csv -o ./holes.csv",
+        "fit holes.csv -o link.csv",
+        "fit link.csv -o holes.csv",
+        "score model.npz holes.csv -o model.npz",
+        "impute model.npz holes.csv -o model.npz",
+        "sample model.npz -o model.npz",
+        "query model.npz age -o model.npz",
+        "impute model.npz holes.csv --intervals 90 -o holes.csv",
+    ],
+)
+def test_no_command_destroys_its_input(run, command):
+    Path("link.csv").symlink_to("holes.csv")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    run(command, status=1)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_table_may_be_filled_in_place(run):
+    expected = run("impute model.npz holes.csv").out
+    run("impute model.npz holes.csv -o holes.csv")
+    assert Path("holes.csv").read_text() == expected

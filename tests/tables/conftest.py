@@ -9,3 +9,9 @@ from squnitary import tables
 def stored():
     """What format version 1 wrote for `members(400, 0)` of test_learning.py. Never rewrite it."""
     return tables.load(Path(__file__).with_name("version_1.npz"))
+
+
+@pytest.fixture(scope="session")
+def stored_orders():
+    """What format version 2 wrote for `orders(600, 0)` of test_orders.py. Never rewrite it."""
+    return tables.load(Path(__file__).with_name("version_2.npz"))

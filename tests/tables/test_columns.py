@@ -7,6 +7,7 @@ import pytest
 
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.columns.names import matching_names
 from squnitary.tables.notes import TableWarning
 
 N = 60
@@ -23,6 +24,13 @@ def column(values, name="x", kind=None):
         (["a", "b", None] * 20, "categorical"),
         (["1", "2", "3", "4", "5+"] * 12, "categorical"),
         (["02134", "90210"] * 30, "categorical"),
+        (["001", "003", "017", "101"] * 15, "categorical"),
+        (["01", "06", "36", "48"] * 15, "categorical"),
+        ([f"{month % 12 + 1:02}" for month in COUNT], "integer"),
+        (["3845743086971319915", "3845743086971319916"] * 30, "categorical"),
+        (2**62 + COUNT % 4, "categorical"),
+        (2**62 + COUNT**2, "identifier"),
+        (1e20 * np.sqrt(COUNT + 1), "continuous"),
         (pd.Categorical(COUNT % 3), "categorical"),
         ([[1], [2, 3]] * 30, "categorical"),
         (["Yes", "no", None] * 20, "boolean"),
@@ -48,6 +56,8 @@ def test_kinds_are_inferred(values, kind):
 
 def test_a_name_marks_a_key_and_the_user_has_the_last_word():
     assert column(COUNT**2, "customer_id").kind == "identifier"
+    assert column(COUNT % 5, "store_id").kind == "categorical"
+    assert column(COUNT % 5, "uv_index").kind == "integer"
     assert column(COUNT**2, "paid").kind == "integer"
     assert column(COUNT, kind="continuous").kind == "continuous"
     assert column(COUNT % 5, kind="categorical").labels == (0, 1, 2, 3, 4)
@@ -87,13 +97,15 @@ def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     per_state = np.bincount(state[:100].astype(int), np.exp(log_factor[:100]))
     np.testing.assert_allclose(per_state + np.exp(log_factor[100]), 1)
     drawn = fitted.draw(np.full(5000, 63.0), np.random.default_rng(0))
-    assert set(drawn) == set(labels[:37])
+    assert set(fitted.decode(drawn)) == set(labels[:37])
 
 
 @pytest.mark.parametrize(
     ("cells", "value", "expected"),
     [
         (pd.Series([2**60 + 1, None], dtype="Int64"), 3, 3),
+        (pd.Series([1, None], dtype="Int64"), "3845743086971319915", 3845743086971319915),
+        (pd.Series([1, None], dtype="UInt64"), 2**64 - 1, 2**64 - 1),
         (pd.Series([0.1, None], dtype="float32"), 2.5, 2.5),
         (pd.Series([True, None], dtype="boolean"), "no", False),
         (pd.Series(["a", None], dtype="string"), 7, "7"),
@@ -113,3 +125,10 @@ def test_filling_keeps_the_type_and_the_observed_cells(cells, value, expected):
     result = filled(cells, np.array([False, True]), pd.Series([value]))
     assert result.dtype == cells.dtype
     assert result.tolist() == [cells[0], expected]
+
+
+def test_names_match_in_another_case_only_where_there_is_no_choice():
+    assert matching_names(["AGE", "town"], ["age", "town"]) == {"AGE": "age"}
+    assert matching_names(["AGE", "age"], ["age"]) == {}
+    assert matching_names(["AGE", "Age"], ["age"]) == {}
+    assert matching_names(["AGE"], ["age", "Age"]) == {}

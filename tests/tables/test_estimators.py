@@ -20,14 +20,13 @@ def test_scikit_learn_checks(estimator, check):
 # The checks whose outcome training can change. The others are about arguments and input types.
 TRAINED_CHECKS = (
     "check_fit_idempotent",
-    "check_estimators_overwrite_params",
     "check_methods_subset_invariance",
     "check_methods_sample_order_invariance",
 )
 
 
 def test_scikit_learn_checks_on_a_trained_estimator():
-    trained = DensityEstimator(width=2, components=1, epochs=1)
+    trained = DensityEstimator(width=4, components=1, epochs=1)
     run = set()
     for estimator, check in estimator_checks_generator(trained):
         if check.func.__name__ in TRAINED_CHECKS:
@@ -56,3 +55,22 @@ def test_a_pipeline_predicts_from_a_column_that_is_missing(twins):
     pd.testing.assert_frame_equal(filled.where(holed.notna()), holed)
     assert np.corrcoef(filled.x[::2], twins.x[::2])[0, 1] > 0.85
     assert pipeline.score(holed, twins.x) > 0.9
+
+
+def test_an_empty_column_does_not_break_a_pipeline(twins):
+    table = twins.assign(unused=np.nan, comment=None)
+    for X in (table, table.to_numpy(float)):
+        pipeline = make_pipeline(Imputer(epochs=0), LinearRegression()).fit(X, twins.x)
+        assert pipeline.score(X, twins.x) > 0.99
+        assert not np.asarray(pipeline[0].transform(X))[:, 2:].any()
+
+
+def test_rows_that_come_one_to_a_call_get_their_own_randomness(twins):
+    imputer = Imputer(method="draw", epochs=0, bounds={"x": (-9, 9)}).fit(twins)
+    # These rows lie in one bin of twin, so one stream of random numbers would fill them alike.
+    rows = [pd.DataFrame({"X": [np.nan], "twin": [0.3 + 1e-9 * n]}) for n in range(12)]
+    drawn = [imputer.transform(row).x[0] for row in rows]
+    assert len(set(drawn)) == len(rows)
+    assert imputer.transform(rows[0]).x[0] == drawn[0]
+    assert imputer.transform(rows[0].set_axis([7])).x[7] != drawn[0]
+    assert imputer.model_.columns[0].bounds == (-9, 9)

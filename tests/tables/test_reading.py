@@ -1,14 +1,16 @@
 import csv
 import io
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.files.reading import Options, read_sheet
+from squnitary.tables.files.results import Result, write_results
 from squnitary.tables.files.writing import write_table
 from squnitary.tables.notes import TableWarning
 
@@ -29,6 +31,10 @@ VARIANTS = {
     "padded title": "Payroll,,\n,,\n" + CLEAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "total": CLEAN + "Total,1234.25,\n",
+    "dollars": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "-$0.25"),
+    "euros": CLEAN.replace(",", ";").replace("1234.5", "1.234,50 €").replace("-0.25", "-0,25 €"),
+    "per cent": CLEAN.replace("1234.5", "1234.5%").replace("-0.25", "-0.25 %"),
+    "spaces around quotes": CLEAN.replace("Zürich,1234.5", '"Zürich" , "1,234.5" '),
     "minus sign": CLEAN.replace("-0.25", "−0.25"),
     "decomposed accent": CLEAN.replace("ü", "u\u0308"),
     "day first": CLEAN.replace("2024-01-31", "31/01/2024")
@@ -113,7 +119,7 @@ def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):
     rows = list(csv.reader(io.StringIO((tmp_path / "out.csv").read_text())))
     assert rows == [
         ["'=a", "b", "c"],
-        *(["'" + a, b, "-1.5"] for a, b in zip(risky, plain, strict=True)),
+        *(["'" + a.replace("\t", "\t'"), b, "-1.5"] for a, b in zip(risky, plain, strict=True)),
     ]
     back = read_sheet(tmp_path / "out.csv", Options(), only=())
     assert back.values["=a"].tolist() == [text.strip() for text in risky]
@@ -124,3 +130,67 @@ def test_cells_survive_writing_and_reading(tmp_path_factory, texts):
     path = tmp_path_factory.mktemp("cells") / "out.csv"
     write_table(pd.DataFrame({"n": "x", "text": texts, "m": "y"}), path)
     assert read_sheet(path, Options()).cells["text"].tolist() == texts
+
+
+def test_a_quoted_cell_after_a_space_is_one_cell_without_its_quotes(read):
+    sheet = read('a, "b, c", d\n1, "x, z", 2\n3, y ,"say, ""hi"" "\n')
+    assert list(sheet.cells) == ["a", "b, c", "d"]
+    assert sheet.cells.to_numpy().tolist() == [["1", "x, z", " 2"], ["3", " y ", 'say, "hi" ']]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["$5", "€5"], ["12%", "0.12"], ["$5", "$10", "$15", "$20", "$25+"], ["1,5"] * 4 + ["more"]],
+)
+def test_two_units_and_labels_that_look_like_amounts_stay_as_written(read, cells):
+    assert read("".join(f"{cell};x\n" for cell in ["a", *cells])).values["a"].tolist() == cells
+
+
+@pytest.mark.parametrize("cells", [["1", "2", "3"], ["0", "1"], ["0,5", "1,5"], ["5%", "6%"]])
+@pytest.mark.parametrize("error", ["#DIV/0!", "#NAME?", "#¡VALOR!", "Err:502"])
+def test_a_spreadsheets_error_among_few_values_is_named(read, cells, error):
+    text = "".join(f"{cell};x\n" for cell in ["a", error, *cells])
+    with pytest.raises(ValueError, match=f"row 2: '{re.escape(error)}' is not .* as missing"):
+        infer_columns(read(text).values, {}, ())
+    assert infer_columns(read(text, missing=(error,)).values, {}, ())[0].kind != "categorical"
+
+
+def test_a_two_digit_year_gets_a_note(read):
+    with pytest.warns(TableWarning, match="'day' has two-digit years"):
+        sheet = read("day,n\n31/01/24,1\n01/02/70,2\n")
+    assert sheet.values["day"].tolist() == ["2024-01-31", "1970-02-01"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "value", "expected"),
+    [
+        (["$1,200.50", "$3.00"], -12345.6, "-$12,345.60"),
+        (["1.200,5 €", "3 €"], 12345.0, "12.345 €"),
+        (["12%", "7.5%"], 3.25, "3.25%"),
+        (["01", "02", "03"], 2, "02"),
+        (["31 Jan 2024", "01 Feb 2024"], "2024-03-05", "05 Mar 2024"),
+    ],
+)
+def test_a_new_cell_is_written_as_its_column_is(read, tmp_path, cells, value, expected):
+    text = "\ufeff" + "".join(f"{cell};x\n" for cell in ["a", *cells])
+    sheet = read(text + ";x\n")
+    result = Result(sheet.values.fillna(value), pd.DataFrame(index=sheet.values.index))
+    write_results(sheet, [result], infer_columns(sheet.values, {}, ()), {}, tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text(encoding="utf-8") == f"{text}{expected};x\n"
+
+
+@given(st.lists(st.text('a=＝@,;|"\t\n ', min_size=1, max_size=6), min_size=1, max_size=5))
+@example(["x;=1+1", "＝1+1", 'x;"=1+1"', "x\n@A1", "x|-2+3"])
+def test_no_separator_uncovers_a_formula_and_reading_undoes_the_guards(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("formulas") / "out.csv"
+    write_table(pd.DataFrame({"n": "x", "text": texts, "m": "y"}), path)
+    for separator in ",;|\t":
+        pieces = re.split(f"[{separator}\n]", path.read_text(encoding="utf-8"))
+        assert not any(piece.lstrip('" ').startswith(tuple("=＝@-")) for piece in pieces)
+    values = read_sheet(path, Options(), only=()).values["text"]
+    assert values.fillna("").tolist() == [text.strip() for text in texts]
+
+
+def test_numbers_inside_text_need_no_guard(tmp_path):
+    write_table(pd.DataFrame({"a": ["1;-2;+3", "x - y", "-€5"]}), tmp_path / "out.csv")
+    assert "'" not in (tmp_path / "out.csv").read_text(encoding="utf-8")

@@ -13,6 +13,9 @@ import pandas as pd
 
 SECONDS = {"date": 86_400, "time": 1}  # in the unit of each kind of column
 _ISO_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?"
+# What a spreadsheet shows for a formula that failed, in any language: #DIV/0!, #NAME?, Err:502.
+SPREADSHEET_ERROR = r"#[¡¿]?[^\W\da-z][^\sa-z]*[!?]|Err:\d{3}|#{4,}"
+FEW_AMOUNTS = 10  # a column with fewer distinct numbers, and text among them, holds labels
 _TRUTHS = {
     **dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), 0.0),
     **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0),

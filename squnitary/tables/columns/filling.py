@@ -4,16 +4,21 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from squnitary.tables.columns.cells import as_numbers, as_truths, is_numeric
+from squnitary.tables.columns.cells import as_numbers, as_truths, is_numeric, label
+from squnitary.tables.columns.styles import iso_style, number_style
 
 
-def filled(cells: pd.Series, holes: np.ndarray, values: pd.Series) -> pd.Series:
+def filled(
+    cells: pd.Series, holes: np.ndarray, values: pd.Series, ordered: bool = False
+) -> pd.Series:
     """`cells` with `values` in the holes. The type is kept if it can hold them.
 
     Args:
         cells: A column of any type.
         holes: (rows,) booleans.
         values: One for each hole, in the order of the rows.
+        ordered: Whether they are numbers or times, and not labels. In a column of text, those are
+            written as its other cells are.
     """
     if not holes.any():
         return cells
@@ -22,13 +27,13 @@ def filled(cells: pd.Series, holes: np.ndarray, values: pd.Series) -> pd.Series:
         unseen = pd.Index(values.dropna().unique()).difference(cells.cat.categories)
         cells = cells.cat.add_categories(unseen)
     elif types.is_datetime64_any_dtype(cells.dtype):
-        values = pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)
+        values = _as_times_like(cells, values)
     elif holes.all():
         pass  # the type of an empty column says nothing about what belongs in it
     elif is_numeric(cells):
         cells, values = _as_common_numbers(cells, values)
     elif types.infer_dtype(cells) == "string":
-        values = values.astype(str)
+        values = _as_text_like(cells.dropna(), values, ordered)
     elif types.infer_dtype(cells) == "date":
         values = pd.to_datetime(values).dt.date
 
@@ -46,6 +51,10 @@ def filled(cells: pd.Series, holes: np.ndarray, values: pd.Series) -> pd.Series:
 
 def _as_common_numbers(cells: pd.Series, values: pd.Series) -> tuple[pd.Series, pd.Series]:
     """The values as numbers, and the cells widened to floats if a value has a fraction."""
+    if types.is_integer_dtype(cells.dtype):
+        labels = values.map(label)
+        if labels.str.fullmatch(r"-?\d+").all():  # as floats, 19 digits would lose their last three
+            return cells, pd.Series([int(text) for text in labels], dtype=object)
     numbers = as_numbers(values)
     values = pd.Series(np.where(np.isnan(numbers), as_truths(values), numbers))
     if types.is_bool_dtype(cells.dtype) and values.isin((0, 1)).all():
@@ -53,3 +62,20 @@ def _as_common_numbers(cells: pd.Series, values: pd.Series) -> tuple[pd.Series, 
     if not types.is_float_dtype(cells.dtype) and np.any(values % 1 > 0):
         return cells.astype("Float64"), values
     return cells, values
+
+
+def _as_times_like(cells: pd.Series, values: pd.Series) -> pd.Series:
+    if cells.dt.tz is None and isinstance(values.dtype, pd.DatetimeTZDtype):
+        return values.dt.tz_localize(None)  # naive cells are read by the model's own clock
+    return pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)
+
+
+def _as_text_like(texts: pd.Series, values: pd.Series, ordered: bool) -> pd.Series:
+    if not ordered:
+        return values.astype(str)
+    if is_numeric(values):
+        return pd.Series(number_style(texts).write(values))
+    style = iso_style(texts)
+    if style is None:
+        return values.dt.tz_localize(None).astype(str)
+    return pd.Series(style.write(values))

@@ -3,12 +3,14 @@
 The fields of these classes are stored in model files, so their names and tags cannot change.
 """
 
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 import pandas as pd
 
+from squnitary.tables.columns.cdf import Cdf
 from squnitary.tables.columns.cells import (
     SECONDS,
     as_numbers,
@@ -17,12 +19,19 @@ from squnitary.tables.columns.cells import (
     label,
     map_labels,
 )
+from squnitary.tables.columns.daily import DailyPattern
+from squnitary.tables.columns.grids import Grid
+from squnitary.tables.columns.sentinels import Sentinel
+from squnitary.tables.columns.times import Zone, as_clock_seconds, as_compact, as_times
 from squnitary.tables.columns.transforms import Transform
 from squnitary.tables.notes import first_cell, note
 
 MAX_STATES = 64  # the rarest labels share the last state
 _BOOLEAN_NOVELTY = 1e-6  # the probability of a third value in a boolean column
 _SHOWN_LABELS = 4
+
+Range = tuple[float, float]  # in a column's unit, with both ends included
+ANY_VALUE: Range = (-np.inf, np.inf)
 
 
 class Encoded(NamedTuple):
@@ -124,18 +133,18 @@ class Categories(msgspec.Struct, frozen=True, tag="categories"):
         factor[known] = (1 - self.novelty) * self.label_fractions[positions[known]]
         return Encoded(states, np.log(factor))
 
-    def draw(self, states: np.ndarray, rng: np.random.Generator) -> pd.Series:
-        """A label for each of (rows,) states. The last gives its labels in their proportions."""
+    def draw(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A label's position for each of (rows,) states. The last state holds several."""
         positions = states.astype(int)
         last = self.states - 1
         in_last = states == last
         fractions = self.label_fractions[last:]
         positions[in_last] += rng.choice(len(fractions), np.sum(in_last), p=fractions)
-        return self.decode(positions)
+        return positions
 
     def decode(self, positions: np.ndarray) -> pd.Series:
-        """The labels at (rows,) integer positions."""
-        return pd.Series(self.labels).take(positions).reset_index(drop=True)
+        """The labels at (rows,) positions."""
+        return pd.Series(self.labels).take(positions.astype(int)).reset_index(drop=True)
 
     def describe(self) -> str:
         """The first few labels."""
@@ -145,24 +154,48 @@ class Categories(msgspec.Struct, frozen=True, tag="categories"):
         return shown
 
 
-class Numbers(msgspec.Struct, frozen=True, tag="numbers"):
+class Numbers(msgspec.Struct, frozen=True, tag="numbers", dict=True, omit_defaults=True):
     """An ordered column. A date is a whole number of days, and a time is a number of seconds.
 
-    The circuit sees which bin a value is in. Within a bin, the column follows its transform.
+    The circuit sees which bin a value is in. Within a bin, the column follows its `cdf`.
 
     Attributes:
-        transform: The column's distribution function, which maps a value to a level from 0 to 1.
-        edges: The levels at which the bins meet, from 0 to 1.
+        transform: The distribution function of the values that are not sentinels.
+        edges: The levels of `cdf` at which the bins meet, from 0 to 1.
+        bounds: New values stay within them. None is no bound.
+        grid: New values are rounded to it.
+        sentinels: Far values that stand for "never" or "unknown".
+        daily: The hours at which times occur.
+        zone: The clock by which dates and times are counted. None is UTC.
+        compact: The number of digits of dates that are written like 20240131, or else 0.
+        at_most: The columns that this one never exceeds.
+        gap_of: (a, b) if this is not a column of the table, but b − a.
     """
 
     name: str
     kind: Literal["integer", "continuous", "date", "time"]
     transform: Transform
     edges: tuple[float, ...]
+    bounds: tuple[float | None, float | None] = (None, None)
+    grid: Grid | None = None
+    sentinels: tuple[Sentinel, ...] = ()
+    daily: DailyPattern | None = None
+    zone: Zone | None = None
+    compact: Literal[0, 8, 12, 14] = 0
+    at_most: tuple[str, ...] = ()
+    gap_of: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.edges[:1] + self.edges[-1:] != (0, 1) or np.any(np.diff(self.edges) <= 0):
             raise ValueError(f"Column {self.name!r} needs edges that rise from 0 to 1")
+        masses = [sentinel.mass for sentinel in self.sentinels]
+        if min(masses, default=1) <= 0 or sum(masses) >= 1:
+            raise ValueError(f"The sentinels of {self.name!r} need masses between 0 and 1")
+
+    @cached_property
+    def cdf(self) -> Cdf:
+        """The column's distribution function, with nothing else known."""
+        return Cdf(self.transform, self.daily, self.sentinels)
 
     @property
     def states(self) -> int:
@@ -174,9 +207,16 @@ class Numbers(msgspec.Struct, frozen=True, tag="numbers"):
         """(states,) the probability of each bin, with nothing else known."""
         return np.diff(self.edges)
 
+    @property
+    def ordinary_bins(self) -> np.ndarray:
+        """(states,) false for the bin of a sentinel."""
+        middles = np.array(self.edges[:-1]) + self.masses / 2
+        first, last = self.cdf.ordinary_levels
+        return (first < middles) & (middles < last)
+
     def parse(self, cells: pd.Series) -> np.ndarray:
         """(rows,) values in the column's unit. Raises a ValueError for a cell of another kind."""
-        return parse_ordered(cells, self.kind)
+        return parse_ordered(cells, self.kind, self.zone)
 
     def encode(self, cells: pd.Series) -> Encoded:
         """The cells as bins. Raises a ValueError for a cell of another kind."""
@@ -188,56 +228,116 @@ class Numbers(msgspec.Struct, frozen=True, tag="numbers"):
             cell = first_cell(cells, fractional)
             note(f"{cell} is not an integer; it counts as the nearest one.")
             values = np.round(values)
-        # An integer or a spike spans levels, and its ends may be edges. Its middle never is.
-        levels = np.mean(self.transform.interval(values, values), axis=0)
-        states = np.searchsorted(self.edges[1:-1], levels)
-        log_factor = self.transform.log_density(values) - np.log(self.masses)[states]
+        states = np.searchsorted(self.edges[1:-1], self.cdf.level(values))
+        log_factor = self.cdf.log_density(values) - np.log(self.masses)[states]
         holes = np.isnan(values)
         return Encoded(np.where(holes, np.nan, states), np.where(holes, 0, log_factor))
 
+    def limits(self, condition: Range = ANY_VALUE) -> Range:
+        """Where new values may lie: within the bounds, unless the condition is wholly beyond."""
+        low, high = condition
+        if self.bounds[0] is not None:
+            low = max(low, self.bounds[0])
+        if self.bounds[1] is not None:
+            high = min(high, self.bounds[1])
+        return (low, high) if low <= high else condition
+
+    def bin_levels(self, condition: Range = ANY_VALUE) -> tuple[np.ndarray, np.ndarray]:
+        """(states,) the first and the last level of each bin that new values may have."""
+        limited = np.clip(self.edges, *self.levels_of(self.limits(condition)))
+        for_sentinels = np.clip(self.edges, *self.levels_of(condition))
+        ordinary = self.ordinary_bins
+        lower = np.where(ordinary, limited[:-1], for_sentinels[:-1])
+        upper = np.where(ordinary, limited[1:], for_sentinels[1:])
+        return lower, upper
+
+    def levels_of(self, values: Range) -> tuple[float, float]:
+        """The levels of `cdf` between which a range lies."""
+        if values == ANY_VALUE:
+            return (0, 1)
+        levels = self.cdf.interval(np.array(values[:1]), np.array(values[1:]))
+        lower, upper = np.clip(levels, 0, 1)[:, 0].tolist()
+        return lower, upper
+
     def draw(
-        self, states: np.ndarray, rng: np.random.Generator, levels: tuple[float, float] = (0, 1)
-    ) -> pd.Series:
-        """A value in each of (rows,) bins, from the part of it that lies between the `levels`."""
-        edges = np.clip(self.edges, *levels)
+        self, states: np.ndarray, rng: np.random.Generator, condition: Range = ANY_VALUE
+    ) -> np.ndarray:
+        """A value in each of (rows,) bins, rounded, and within the bounds and the condition."""
+        lower, upper = self.bin_levels(condition)
         bins = states.astype(int)
-        return self.decode(self.transform.inverse(rng.uniform(edges[bins], edges[bins + 1])))
+        values = self.cdf.inverse(rng.uniform(lower[bins], upper[bins]))
+        return self.rounded(np.clip(values, *condition), *self.limits(condition))
+
+    def rounded(
+        self, values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float
+    ) -> np.ndarray:
+        """(rows,) values as the column would hold them, from `low` to `high`. Sentinels stay."""
+        if self.kind == "continuous" and self.grid is None:
+            result = np.clip(self._without_idle_digits(values), low, high)
+        else:
+            grid = self.grid or Grid()
+            first = grid.ceil(low)
+            last = grid.floor(high)
+            on_grid = np.clip(grid.round(values), first, last)
+            # A range between two steps holds no value of the grid.
+            result = np.where(first <= last, on_grid, np.clip(values, low, high))
+        return np.where(self.cdf.is_sentinel(values), values, result)
 
     def decode(self, values: np.ndarray) -> pd.Series:
         """(rows,) values in the column's unit, as the column's own type."""
         if self.kind == "continuous":
-            return pd.Series(self._without_idle_digits(values))
-        whole = np.round(values).astype(np.int64)
+            return pd.Series(values)
         if self.kind == "integer":
-            return pd.Series(whole)
-        return pd.Series((whole * SECONDS[self.kind]).astype("datetime64[s]"))
+            return pd.Series(np.round(values).astype(np.int64))
+        times = as_times(np.round(values) * SECONDS[self.kind])
+        if self.compact:
+            return as_compact(times, self.compact)
+        return times if self.zone is None else self.zone.localize(times)
 
     def describe(self) -> str:
-        """The range of the training values, and the spikes."""
-        margin = 0.5 if self.transform.integer else 0
-        ends = np.array([self.transform.knots[0] + margin, self.transform.knots[-1] - margin])
-        low, high = self.decode(ends).astype(str)
-        spikes = ", ".join(self.decode(self.transform.spikes).astype(str))
-        return f"{low} to {high}" + (f", spikes at {spikes}" if spikes else "")
+        """The range of the training values, and whatever else was found out about them."""
+        ends = self.rounded(self.cdf.training_range, *self.limits())
+        parts = [" to ".join(self._texts(ends))]
+        if self.grid is not None:
+            unit = {"date": " days", "time": " s"}.get(self.kind, "")
+            parts.append(f"in steps of {self.grid.spacing:.12g}{unit}")
+        if len(self.cdf.spikes):
+            parts.append("spikes at " + ", ".join(self._texts(self.cdf.spikes)))
+        if self.sentinels:
+            parts.append("sentinels " + ", ".join(self.sentinel_texts()))
+        if self.daily is not None:
+            parts.append("with a daily pattern")
+        if self.at_most:
+            parts.append("at most " + " and ".join(map(repr, self.at_most)))
+        if self.gap_of is not None:
+            parts.append("a gap between columns")
+        return ", ".join(parts)
+
+    def sentinel_texts(self) -> list[str]:
+        """The sentinels, for a message."""
+        return self._texts(np.array([sentinel.value for sentinel in self.sentinels]))
+
+    def _texts(self, values: np.ndarray) -> list[str]:
+        return self.decode(values).astype(str).tolist()
 
     def _without_idle_digits(self, values: np.ndarray) -> np.ndarray:
         """Drop the digits that are worth less than a millionth of the column's probability."""
-        digits = np.ceil(6 + self.transform.log_density(values) / np.log(10))
+        digits = np.ceil(6 + self.cdf.log_density(values) / np.log(10))
         scale = 10.0 ** np.clip(digits, 0, 20)
-        exact = (digits > 20) | np.isin(values, self.transform.spikes)
+        exact = (digits > 20) | np.isin(values, self.cdf.spikes)
         return np.where(exact, values, np.round(values * scale) / scale)
 
 
 Column = Categories | Numbers | Ignored
 
 
-def parse_ordered(cells: pd.Series, kind: str) -> np.ndarray:
-    """(rows,) cells as numbers in the unit of `kind`, with NaN for a hole.
+def parse_ordered(cells: pd.Series, kind: str, zone: Zone | None = None) -> np.ndarray:
+    """(rows,) cells as numbers in the unit of `kind`, by the clock of `zone`. NaN for a hole.
 
     Raises:
         ValueError: A cell is not a finite number, or not a date. The message names it.
     """
-    values = as_seconds(cells) / SECONDS[kind] if kind in SECONDS else as_numbers(cells)
+    values = as_clock_seconds(cells, zone) / SECONDS[kind] if kind in SECONDS else as_numbers(cells)
     unreadable = ~np.isfinite(values) & cells.notna().to_numpy()
     if unreadable.any():
         wanted = "a date such as 2024-01-31" if kind in SECONDS else "a finite number"
@@ -246,3 +346,8 @@ def parse_ordered(cells: pd.Series, kind: str) -> np.ndarray:
             "Correct it, mark it as missing, or make the column categorical."
         )
     return values
+
+
+def as_cell(name: str, value: Any) -> pd.Series:
+    """A column of one cell. Its row is None, so that a message about it names no row."""
+    return pd.Series([value], pd.Index([None], dtype=object), name=name, dtype=object)

@@ -19,3 +19,25 @@ def require_column(name: str, names: Sequence[str]) -> None:
     """Raise a ValueError that lists `names`, unless `name` is one of them."""
     if name not in names:
         raise ValueError(f"There is no column {name!r}. The columns are {listed(names)}.")
+
+
+def matching_names(present: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
+    """The `wanted` name for each `present` one that differs from it only in letter case.
+
+    An exact match comes first, and nothing is matched where there is a choice.
+    """
+    spare = set(present) - set(wanted)
+    absent = set(wanted) - set(present)
+    matches = {}
+    for name in absent:
+        candidates = [other for other in spare if other.casefold() == name.casefold()]
+        rivals = [other for other in absent if other.casefold() == name.casefold()]
+        if len(candidates) == len(rivals) == 1:
+            matches[candidates[0]] = name
+    return matches
+
+
+def with_names(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+    """The frame with its columns named by text, in the letter case of `wanted`."""
+    frame = with_text_names(frame)
+    return frame.rename(columns=matching_names(list(frame.columns), wanted))

@@ -45,6 +45,7 @@ def read_cells(text: str, header_row: int | None) -> tuple[pd.DataFrame, str]:
         names = [name.strip() for name in rows[header_row]]
     else:
         names = [f"x{i}" for i in range(len(rows[min(rows)]))]
+    stream = io.StringIO(_without_spaces_around_quotes(text, delimiter), newline="")
     cells = _read_body(stream, delimiter, header_row, max(map(len, rows.values())))
     return _without_totals(_under_header(cells, names)), delimiter
 
@@ -90,6 +91,15 @@ def _find_header(rows: NumberedRows) -> int:
     if header != min(rows):
         note(f"The header is row {header}; the text above it is left out.")
     return header
+
+
+def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
+    """Make `1, "x, z" , 2` three cells. A parser could skip spaces, but in unquoted cells too."""
+    if ' "' not in text and '" ' not in text:
+        return text
+    boundary = re.escape(delimiter) + r"\r\n"
+    # Every quoted cell is matched whole, so nothing inside one is taken for the start of another.
+    return re.sub(rf'(?<![^{boundary}]) *+("(?:[^"]++|"")*+") *+(?![^{boundary}])', r"\1", text)
 
 
 def _read_body(stream: io.StringIO, delimiter: str, header_row: int, width: int) -> pd.DataFrame:

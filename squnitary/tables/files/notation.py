@@ -5,11 +5,13 @@ Each function takes the cells of one column as trimmed text, without its holes.
 
 import itertools
 import re
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.notes import first_cell
+from squnitary.tables.columns.cells import FEW_AMOUNTS, SPREADSHEET_ERROR
+from squnitary.tables.notes import first_cell, note
 
 _SAMPLE_ROWS = 200  # enough to rule a notation out before the whole column is tried
 
@@ -24,6 +26,11 @@ def _number_pattern(mark: str) -> str:
 
 _NUMBERS = {mark: _number_pattern(mark) for mark in _GROUPING}
 NUMBER = "|".join(_NUMBERS.values())  # with either decimal mark
+CURRENCY = r"[A-Z]{0,2}[$¢£¤¥\u20a0-\u20c0]"
+_AMOUNT = re.compile(
+    rf"(?P<sign>[+\-−]?)(?P<prefix>(?:{CURRENCY})\s?)?(?P<number>{NUMBER})"
+    rf"(?P<suffix>\s?(?:%|{CURRENCY}))?"
+)
 
 _DAY_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y"),
@@ -37,15 +44,53 @@ _CLOCK_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _DATE = r"(?:\d{1,4}[/.\- ](?:\d{1,2}|[A-Za-z]{3,9})[/.\- ]|[A-Za-z]{3,9} \d{1,2}, )\d{1,4}(?: .+)?"
 
 
+def split_unit(cells: pd.Series) -> tuple[pd.Series, str, str]:
+    """Amounts such as $399.57 or 12% without their unit, and its text before and after the digits.
+
+    A column without a unit, or with two, comes back as it is.
+    """
+    if not _matches(cells.iloc[:_SAMPLE_ROWS], f".*(?:%|{CURRENCY}).*").any():
+        return cells, "", ""
+    matches = [_AMOUNT.fullmatch(text) for text in cells]
+    amounts = [match for match in matches if match]
+    units = Counter((match["prefix"] or "", match["suffix"] or "") for match in amounts)
+    del units["", ""]
+    if len({(prefix + suffix).strip() for prefix, suffix in units}) != 1:
+        return cells, "", ""
+    [((prefix, suffix), _)] = units.most_common(1)
+    # Beside 12%, a bare 0.12 may mean the same or a hundredth of it.
+    if "%" in suffix and any(not m["suffix"] and m["number"].strip("0.,") for m in amounts):
+        return cells, "", ""
+    numbers = [
+        match["sign"] + match["number"] if match else text
+        for match, text in zip(matches, cells, strict=True)
+    ]
+    return pd.Series(numbers, cells.index, name=cells.name, dtype=object), prefix, suffix
+
+
 def decimal_marks(cells: pd.Series) -> str:
     """The marks, of "." and ",", with which at least four fifths of the cells read as numbers."""
     if not _matches(cells.iloc[:_SAMPLE_ROWS], NUMBER).any():
         return ""
+    cells = _without_errors(cells)
     counts = {mark: _matches(cells, pattern).sum() for mark, pattern in _NUMBERS.items()}
     most = max(counts.values())
     if most < 0.8 * len(cells):
         return ""
     return "".join(mark for mark, count in counts.items() if count == most)
+
+
+def are_labels(cells: pd.Series) -> bool:
+    """Whether a column of mostly numbers has few values, and text among them, as 1, 2, 3+ has."""
+    values = _without_errors(cells.drop_duplicates())
+    numeric = _matches(values, NUMBER)
+    return numeric.sum() < FEW_AMOUNTS and not numeric.all()
+
+
+def grouping_mark(cells: pd.Series, mark: str) -> str:
+    """What groups the thousands of numbers with the decimal `mark`, or "" if nothing does."""
+    grouping = re.search(rf"\d({_GROUPING[mark]})\d", "\n".join(cells))
+    return grouping[1] if grouping else ""
 
 
 def plain_numbers(cells: pd.Series, mark: str) -> pd.Series:
@@ -108,12 +153,21 @@ def date_format(cells: pd.Series, preferred: str | None) -> str | None:
 def plain_dates(cells: pd.Series, written_as: str) -> pd.Series:
     """Dates in the format `written_as` as ISO 8601 text. Other cells stay as they are."""
     times = _parse_dates(cells, written_as)
+    if "%y" in written_as:
+        note(
+            f"Column {cells.name!r} has two-digit years: 69 to 99 are read as 1969 to 1999, and "
+            "00 to 68 as 2000 to 2068."
+        )
     return times.astype(str).astype(object).where(times.notna(), cells)
 
 
 def _matches(cells: pd.Series, pattern: str) -> np.ndarray:
     fullmatch = re.compile(pattern).fullmatch
     return np.array([fullmatch(text) is not None for text in cells], bool)
+
+
+def _without_errors(cells: pd.Series) -> pd.Series:
+    return cells.loc[~_matches(cells, SPREADSHEET_ERROR)]
 
 
 def _parse_dates(cells: pd.Series, written_as: str) -> pd.Series:

@@ -1,16 +1,20 @@
 """CSV and Parquet files as sheets: the cells as they were written, and the values they mean."""
 
+import codecs
 import csv
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
 from squnitary.tables.columns.cells import as_seconds, as_truths
-from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.columns.names import matching_names, with_text_names
+from squnitary.tables.columns.styles import DateStyle, Style, iso_style, number_style
 from squnitary.tables.files import notation, parquet
 from squnitary.tables.files.formulas import unguarded
 from squnitary.tables.files.layout import read_cells
@@ -43,14 +47,18 @@ class Sheet:
         values: The same with NaN in the holes, decimal points and ISO dates.
         delimiter: None for a Parquet file, whose cells are its values.
         decimal: The file's decimal mark.
-        date_formats: The format of each column of dates that are not ISO 8601.
+        styles: How each column of numbers or times is written.
+        byte_order_mark: Whether the file starts with one.
+        arrow: A Parquet file's own table.
     """
 
     cells: pd.DataFrame
     values: pd.DataFrame
     delimiter: str | None = None
     decimal: str = "."
-    date_formats: dict[str, str] = field(default_factory=dict)
+    styles: dict[str, Style] = field(default_factory=dict)
+    byte_order_mark: bool = False
+    arrow: Any = None
 
 
 def read_sheet(
@@ -65,7 +73,7 @@ def read_sheet(
         path: A Parquet file, known by its suffix or its content, or else a CSV file.
         options: For a CSV file.
         literal: Columns that are not to be taken for numbers or dates.
-        only: The only columns that may be, or None for all.
+        only: The only columns that may be, in any letter case, or None for all.
 
     Raises:
         ValueError: The file is too large, damaged or ambiguous. The message names it and the cause.
@@ -78,12 +86,17 @@ def read_sheet(
         content = file.read()
     try:
         if parquet.is_parquet(path) or content[:4] == content[-4:] == parquet.MAGIC:
-            frame = parquet.read_parquet(content)
-            return Sheet(frame, frame)
+            table, frame = parquet.read_parquet(content)
+            return Sheet(frame, frame, arrow=table)
         cells, delimiter = read_cells(_decode(content, options.encoding), options.header_row)
         cells = with_text_names(cells.rename(columns=unguarded))
-        parsed = [n for n in cells.columns if n not in literal and (only is None or n in only)]
-        return _interpret(cells, delimiter, options, parsed)
+        parsed = [name for name in cells.columns if name not in literal]
+        if only is not None:
+            other_case = matching_names(parsed, list(only))
+            parsed = [name for name in parsed if name in only or name in other_case]
+        values, decimal, styles = _interpret(cells, delimiter, options, parsed, only is not None)
+        marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return Sheet(cells, values, delimiter, decimal, styles, content.startswith(marks))
     except (csv.Error, pd.errors.ParserError) as error:
         raise ValueError(
             f"Cannot read {path}: {error}. Look for a missing or unmatched quote."
@@ -104,27 +117,46 @@ def _decode(content: bytes, encoding: str) -> str:
         ) from error
 
 
-def _interpret(cells: pd.DataFrame, delimiter: str, options: Options, parsed: list[str]) -> Sheet:
-    """Find the holes of every column, and the numbers and dates of the `parsed` ones."""
+def _interpret(
+    cells: pd.DataFrame, delimiter: str, options: Options, parsed: list[str], kinds_known: bool
+) -> tuple[pd.DataFrame, str, dict[str, Style]]:
+    """The values, the decimal mark and the styles of a sheet.
+
+    Holes are found in every column, and numbers and dates in the `parsed` ones. Unless
+    `kinds_known`, some of those may turn out to be labels, which stay as they are written.
+    """
     values = {name: _without_holes(cells.loc[:, name], options.missing) for name in cells.columns}
     candidates = {name: _without_missing_words(values[name], options.missing) for name in parsed}
-    marks = {name: notation.decimal_marks(column) for name, column in candidates.items()}
+    amounts = {name: notation.split_unit(column) for name, column in candidates.items()}
+    marks = {}
+    for name, (numbers, _, _) in amounts.items():
+        marks[name] = notation.decimal_marks(numbers)
+        if marks[name] and not kinds_known and notation.are_labels(numbers):
+            marks[name] = ""
     # A column that reads with either mark follows the others, if those agree.
     evident = {mark for mark in marks.values() if len(mark) == 1}
     decimal = options.decimal or (evident.pop() if len(evident) == 1 else None)
-    date_formats = {}
+    styles: dict[str, Style] = {}
     for name, column in candidates.items():
         written_as = notation.date_format(column, options.date_format)
         if written_as:
-            date_formats[name] = written_as
+            styles[name] = DateStyle(written_as)
             column = notation.plain_dates(column, written_as)
         elif marks[name]:
-            mark = _choose_mark(column, marks[name], decimal, delimiter)
-            column = notation.plain_numbers(column, mark)
+            numbers, prefix, suffix = amounts[name]
+            mark = _choose_mark(numbers, marks[name], decimal, delimiter)
+            grouping = notation.grouping_mark(numbers, mark)
+            column = notation.plain_numbers(numbers, mark)
+            padding = number_style(column)
+            styles[name] = replace(
+                padding, mark=mark, grouping=grouping, prefix=prefix, suffix=suffix
+            )
+        elif style := iso_style(column):
+            styles[name] = style
         if marks[name] or _holds_truths_or_dates(column):
             values[name] = column
     frame = pd.DataFrame(values, index=cells.index, columns=cells.columns, dtype=object)
-    return Sheet(cells, frame, delimiter, decimal or ".", date_formats)
+    return frame, decimal or ".", styles
 
 
 def _choose_mark(column: pd.Series, possible: str, files_mark: str | None, delimiter: str) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,11 @@ from squnitary._checks import require_integer
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.columns.kinds import Categories, Column, Ignored
+from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
 from squnitary.tables.columns.names import with_text_names
 from squnitary.tables.fitting import padding
 from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.margins import with_margins
 from squnitary.tables.fitting.mixtures import Candidate, Setting, Trainer
 from squnitary.tables.fitting.rows import Rows
 from squnitary.tables.fitting.search import WIDTHS, WORK, Search, row_work
@@ -37,6 +39,8 @@ def fit_table(
     validation: pd.DataFrame | None = None,
     types: Mapping[str, str] | None = None,
     drop: Collection[str] = (),
+    bounds: Mapping[str, Any] | None = None,
+    at_most: Collection[tuple[str, str]] = (),
     width: int | None = None,
     components: int | None = None,
     epochs: int | None = None,
@@ -68,8 +72,8 @@ def fit_table(
             print(text, file=sys.stderr, flush=True)
 
     frame = with_text_names(frame)
-    columns = infer_columns(frame, types or {}, drop)
-    _report_unmodelled(columns, len(frame))
+    columns = infer_columns(frame, types or {}, drop, bounds, at_most)
+    _report_columns(columns, len(frame))
     say(f"{len(frame):,} rows\n{describe_columns(columns)}")
 
     rng = np.random.default_rng(seed)
@@ -90,7 +94,8 @@ def fit_table(
     if epochs == 0:
         start = trainer.fit(rows, Setting(widths[0], components or 1, "heavy"), 0)
         parts = [(start, len(rows)), (independent, 1.0)]
-        return TableModel(columns, _merge(trainer, widths[0], parts))
+        margins = [column.masses for column in rows.columns]
+        return TableModel(columns, with_margins(_merge(trainer, widths[0], parts), margins))
 
     if validation is None:
         count = min(len(rows) // 5, _VALIDATION_ROWS)
@@ -133,8 +138,8 @@ def _blend(
     return _merge(trainer, width, [*refitted, (independent, independent_weight)]), calibration
 
 
-def _report_unmodelled(columns: tuple[Column, ...], row_count: int) -> None:
-    """Note each column that has no variable. Raises a ValueError if none has one."""
+def _report_columns(columns: tuple[Column, ...], row_count: int) -> None:
+    """Note sentinels, and columns without a variable. Raises a ValueError if none has one."""
     if not variables(columns):
         # scikit-learn's checks look for the words "1 sample".
         samples = "1 sample" if row_count == 1 else f"{row_count:,} samples"
@@ -147,6 +152,9 @@ def _report_unmodelled(columns: tuple[Column, ...], row_count: int) -> None:
             note(f"Column {column.name!r} is constant: it only holds {column.describe()}.")
         elif isinstance(column, Ignored) and column.kind != "dropped":
             note(f"Column {column.name!r} is {column.describe()}.")
+        elif isinstance(column, Numbers) and column.sentinels:
+            far = " and ".join(column.sentinel_texts())
+            note(f"Column {column.name!r} holds {far}, far from the rest and so never averaged.")
 
 
 def _nonempty_rows(columns: tuple[Column, ...], frame: pd.DataFrame) -> Evidence:

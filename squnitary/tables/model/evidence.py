@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
+from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers, Range, as_cell
 from squnitary.tables.columns.names import require_column
+from squnitary.tables.columns.pairs import gap_columns, with_gaps
 from squnitary.tables.notes import listed
 
 MAX_CELLS = 100_000_000  # drawn at once
@@ -55,12 +56,19 @@ class Evidence:
     upper: np.ndarray | None = None
 
     @classmethod
-    def of_rows(cls, columns: Sequence[Column], frame: pd.DataFrame) -> Self:
+    def of_rows(cls, columns: Sequence[Column], frame: pd.DataFrame, scoring: bool = False) -> Self:
         """A box for each row.
+
+        Args:
+            columns: The model's columns.
+            frame: The rows.
+            scoring: Whether the boxes must give the rows' probabilities. The higher column of a
+                pair then counts only through its gap, for the two say the same.
 
         Raises:
             ValueError: The frame lacks a variable's column, or a cell is of the wrong kind.
         """
+        frame = with_gaps(columns, frame)
         for column in variables(columns):
             if column.name not in frame.columns:
                 raise ValueError(
@@ -72,9 +80,26 @@ class Evidence:
             for column in columns
             if not isinstance(column, Ignored) and column.name in frame.columns
         }
-        states = [encoded[column.name].states for column in variables(columns)]
+        ordinary_only = {}  # for a column with sentinels, the rows where it is known to be none
+        for gap, _, high in gap_columns(columns) if scoring else ():
+            replaced = ~np.isnan(encoded[gap.name].states)
+            encoded[high.name].states[replaced] = np.nan
+            encoded[high.name].log_factor[replaced] = 0
+            if high.sentinels:
+                ordinary_only[high.name] = replaced
+        by_variable = [encoded[column.name].states for column in variables(columns)]
+        states = np.stack(by_variable, axis=1, dtype=np.float32)
         log_factor = np.sum([cells.log_factor for cells in encoded.values()], axis=0)
-        return cls(np.stack(states, axis=1, dtype=np.float32), log_factor)
+        if not ordinary_only:
+            return cls(states, log_factor)
+        lower = np.full_like(states, -np.inf)
+        upper = np.full_like(states, np.inf)
+        for variable, column in enumerate(variables(columns)):
+            if isinstance(column, Numbers) and column.name in ordinary_only:
+                bins = np.flatnonzero(column.ordinary_bins)
+                lower[ordinary_only[column.name], variable] = bins[0]
+                upper[ordinary_only[column.name], variable] = bins[-1]
+        return cls(states, log_factor, lower, upper)
 
     @classmethod
     def of_conditions(cls, columns: Sequence[Column], given: Mapping[str, Any]) -> Self:
@@ -84,6 +109,7 @@ class Evidence:
             ValueError: A column is not modelled, it cannot meet its condition, or there are more
                 than `MAX_RANGES` ranges.
         """
+        given = _with_given_gaps(columns, given)
         runs = {name: _runs(modelled(columns, name), value) for name, value in given.items()}
         ranges = sum(map(is_range, given.values()))
         if ranges > MAX_RANGES:
@@ -125,7 +151,7 @@ def is_range(condition: Any) -> bool:
     return isinstance(condition, tuple | list)
 
 
-def parse_range(column: Numbers, condition: Any) -> tuple[float, float]:
+def parse_range(column: Numbers, condition: Any) -> Range:
     """A (low, high) pair in the column's unit. An end that is None is open.
 
     Raises:
@@ -144,17 +170,15 @@ def parse_range(column: Numbers, condition: Any) -> tuple[float, float]:
 
 
 def range_levels(column: Numbers, condition: Any) -> tuple[float, float]:
-    """The levels of the column's transform between which a range lies. Equal for a point."""
-    low, high = parse_range(column, condition)
-    levels = column.transform.interval(np.array([low]), np.array([high]))
-    lower, upper = np.clip(levels, 0, 1)[:, 0].tolist()
+    """The levels of the column's `cdf` between which a range lies. Equal for a point."""
+    lower, upper = column.levels_of(parse_range(column, condition))
     return (lower, upper) if upper - lower > _NARROWEST_RANGE else (lower, lower)
 
 
 def _parse_end(column: Numbers, end: Any, open_end: float) -> float:
     if end is None or end == open_end:
         return open_end
-    return column.parse(_as_cell(column, end))[0]
+    return column.parse(as_cell(column.name, end))[0]
 
 
 def _runs(column: Categories | Numbers, condition: Any) -> list[_Run]:
@@ -177,7 +201,7 @@ def _runs(column: Categories | Numbers, condition: Any) -> list[_Run]:
 
 
 def _state(column: Categories | Numbers, value: Any) -> float:
-    cell = _as_cell(column, value)
+    cell = as_cell(column.name, value)
     if cell.isna().any():
         raise ValueError(f"The condition on {column.name!r} has no value. Leave it out.")
     if isinstance(column, Categories) and np.isnan(column.parse(cell)[0]):
@@ -190,6 +214,10 @@ def _state(column: Categories | Numbers, value: Any) -> float:
     return float(column.encode(cell).states[0])
 
 
-def _as_cell(column: Column, value: Any) -> pd.Series:
-    """A column of one cell. Its row is None, so that a message about it names no row."""
-    return pd.Series([value], pd.Index([None], dtype=object), name=column.name, dtype=object)
+def _with_given_gaps(columns: Sequence[Column], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The conditions, and the gap of each pair whose two values are given."""
+    values = {name: value for name, value in given.items() if not is_range(value)}
+    cells = pd.DataFrame({name: as_cell(name, value) for name, value in values.items()})
+    row = with_gaps(columns, cells)
+    gaps = [gap.name for gap, _, _ in gap_columns(columns) if gap.name in row.columns]
+    return {**given, **{name: row[name].iloc[0] for name in gaps if row.loc[:, name].count()}}

@@ -7,10 +7,12 @@ import msgspec
 from squnitary.bases import Categorical
 from squnitary.models import Mixture, files
 from squnitary.tables.columns.kinds import Column
+from squnitary.tables.columns.pairs import require_sound_pairs
+from squnitary.tables.columns.styles import Style
 from squnitary.tables.fitting import padding
 from squnitary.tables.model.evidence import variables
 
-VERSION = 1
+VERSION = 2  # which only added fields, whose defaults give the answers of version 1
 
 
 class Metadata(msgspec.Struct):
@@ -20,6 +22,7 @@ class Metadata(msgspec.Struct):
     columns: tuple[Column, ...]
     missing: tuple[str, ...] | None = None
     calibration: tuple[float, ...] | None = None
+    styles: dict[str, Style] = {}
 
 
 def write(path: str | os.PathLike[str], mixture: Mixture, metadata: Metadata) -> None:
@@ -34,11 +37,12 @@ def read(path: str | os.PathLike[str]) -> tuple[Mixture, Metadata]:
     table = all_metadata.get("table") if isinstance(all_metadata, dict) else None
     if not isinstance(table, dict) or not isinstance(mixture, Mixture):
         raise ValueError(f"{path} holds a circuit, but no table's columns. Open it with sq.load.")
-    if table.get("version") != VERSION:
+    if table.get("version") not in range(1, VERSION + 1):
         raise ValueError(f"{path} describes its columns in a newer format. Upgrade squnitary.")
     try:
         metadata = msgspec.convert(table, Metadata)
-    except msgspec.ValidationError as error:
+        require_sound_pairs(metadata.columns)
+    except (msgspec.ValidationError, ValueError) as error:
         raise ValueError(f"The column descriptions in {path} are damaged: {error}.") from error
     bases = tuple(Categorical(column.states) for column in variables(metadata.columns))
     circuit, *others = {component.circuit for component in mixture.components}

@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 from scipy.special import softmax
 
 from squnitary._checks import require_choice, require_integer
 from squnitary.models import Mixture
 from squnitary.tables.columns.filling import filled
-from squnitary.tables.columns.kinds import Categories, Column, Numbers
-from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.columns.kinds import ANY_VALUE, Categories, Column, Numbers, Range, as_cell
+from squnitary.tables.columns.names import with_names
+from squnitary.tables.columns.pairs import with_gaps
+from squnitary.tables.columns.styles import Style
+from squnitary.tables.columns.times import compact_digits
 from squnitary.tables.fitting import padding
-from squnitary.tables.model import inquiry, marginals, storage
+from squnitary.tables.model import inquiry, marginals, ordering, storage
 from squnitary.tables.model.calibration import model_coverage
 from squnitary.tables.model.evidence import (
     MAX_CELLS,
@@ -29,6 +33,8 @@ from squnitary.tables.model.evidence import (
     variables,
 )
 
+_QUERY_DRAWS = 10_000  # for a question that the gap of a pair takes part in
+
 # From a column and (holes, states) probabilities to an array with a row for each hole.
 Statistic = Callable[[Categories | Numbers, np.ndarray], np.ndarray]
 
@@ -37,24 +43,27 @@ Statistic = Callable[[Categories | Numbers, np.ndarray], np.ndarray]
 class TableModel:
     """The joint distribution of a table's columns.
 
-    A data frame is matched to it by column name, and may have further columns. A method that takes
-    one raises a ValueError if it lacks a modelled column, or if a cell is of the wrong kind.
+    A data frame is matched to it by column name, in any letter case, and may have further columns.
+    A method that takes one raises a ValueError if it lacks a modelled column, or if a cell is of
+    the wrong kind.
 
     Attributes:
-        columns: A description of each column of the training table.
+        columns: A description of each column of the training table, and then of each gap.
         mixture: The distribution of the states of `variables`.
         missing: The spellings of a hole that the command line was told about.
         calibration: Corrects the levels of `intervals`.
+        styles: How the command line's training file wrote its numbers and dates.
     """
 
     columns: tuple[Column, ...]
     mixture: Mixture
     missing: tuple[str, ...] | None = None
     calibration: tuple[float, ...] | None = None
+    styles: Mapping[str, Style] = field(default_factory=dict)
 
     def log_prob(self, frame: pd.DataFrame) -> np.ndarray:
         """(rows,) the log probability or density of each row's observed cells, in their units."""
-        evidence = Evidence.of_rows(self.columns, with_text_names(frame))
+        evidence = Evidence.of_rows(self.columns, self._matched(frame), scoring=True)
         return inquiry.log_probabilities(self._padded, evidence)
 
     def impute(
@@ -69,19 +78,24 @@ class TableModel:
             seed: Fixes the draws.
         """
         require_choice("method", method, ("mean", "median", "draw"))
-        result = with_text_names(frame).copy()
-        holes = result.isna()
+        result = self._matched(frame).copy()
         if method == "draw":
-            fillings = self._draw_holes(result, np.random.default_rng(seed))
+            proposed = self._draw_holes(result, np.random.default_rng(seed))
         else:
-            fillings = self._guess_holes(result, method)
-        for column in self.columns:
-            if column.kind == "constant" and column.name in holes:
-                count = np.count_nonzero(holes[column.name])
-                fillings[column.name] = column.decode(np.zeros(count, int))
-        for name, values in fillings.items():
-            if len(values):
-                result[name] = filled(result.loc[:, name], holes[name].to_numpy(), values)
+            proposed = self._per_hole(result, partial(marginals.best_guess, method=method))
+        values = ordering.in_order(self.columns, self._paired_values(result), proposed)
+        for column in self._written_columns:
+            if column.name not in result.columns:
+                continue
+            cells = result.loc[:, column.name]
+            holes = cells.isna().to_numpy()
+            if not holes.any():
+                continue
+            if column.kind == "constant":  # it has one label, and no variable
+                new = column.decode(np.zeros(holes.sum()))
+            else:
+                new = _decode_like(column, cells, values[column.name][holes])
+            result[column.name] = filled(cells, holes, new, isinstance(column, Numbers))
         return result.set_axis(frame.columns, axis=1)
 
     def intervals(self, frame: pd.DataFrame, level: float = 0.9) -> pd.DataFrame:
@@ -108,18 +122,30 @@ class TableModel:
                 return marginals.label_probabilities(column, probs).max(axis=1)
             return np.stack(marginals.Histogram(column, probs).interval(coverage), axis=1)
 
-        frame = with_text_names(frame)
+        frame = self._matched(frame)
+        certainties = self._per_hole(frame, certainty)
+        # A label has one number, which serves as both ends here and is not looked at.
+        lows = {name: ends.reshape(len(frame), -1)[:, 0] for name, ends in certainties.items()}
+        highs = {name: ends.reshape(len(frame), -1)[:, -1] for name, ends in certainties.items()}
+        known = self._paired_values(frame)
+        ends = {
+            "low": ordering.in_order(self.columns, known, lows, opposite=highs),
+            "high": ordering.in_order(self.columns, known, highs, opposite=lows),
+        }
         result = {}
-        for column, certainties in self._per_hole(frame, certainty):
+        for column in self._written_columns:
+            if column.name not in certainties:
+                continue
             rows = np.flatnonzero(frame[column.name].isna())
             if isinstance(column, Categories):
-                result[f"{column.name}_probability"] = pd.Series(certainties.round(6), rows)
+                probabilities = certainties[column.name][rows].round(6)
+                result[f"{column.name}_probability"] = pd.Series(probabilities, rows)
                 continue
-            for end, values in zip(("low", "high"), certainties.T, strict=True):
-                cells = column.decode(values).set_axis(rows)
+            for end, values in ends.items():
+                cells = _decode_like(column, frame.loc[:, column.name], values[column.name][rows])
                 if cells.dtype.kind == "i":  # the empty cells would turn plain integers into floats
                     cells = cells.astype("Int64")
-                result[f"{column.name}_{end}"] = cells
+                result[f"{column.name}_{end}"] = cells.set_axis(rows)
         return pd.DataFrame(result, index=pd.RangeIndex(len(frame))).set_axis(frame.index)
 
     def sample(self, n: int, given: Mapping[str, Any] | None = None, seed: int = 0) -> pd.DataFrame:
@@ -135,13 +161,8 @@ class TableModel:
             ValueError: `n` is too large, or a column cannot meet its condition.
         """
         n = require_integer("The number of rows", n, 0, MAX_CELLS // len(self.columns))
-        given = given or {}
-        boxes = Evidence.of_conditions(self.columns, given)
-        rng = np.random.default_rng(seed)
-        drawn = self._draw_cells(inquiry.sample(self._padded, boxes, n, rng), given, rng)
-        for name, condition in given.items():
-            drawn[name] = _meeting_condition(modelled(self.columns, name), drawn[name], condition)
-        return drawn
+        values = self._draw_rows(n, given or {}, np.random.default_rng(seed))
+        return pd.DataFrame({c.name: c.decode(values[c.name]) for c in self._written_columns})
 
     def query(self, name: str, given: Mapping[str, Any] | None = None) -> pd.Series:
         """One column's distribution: each label's probability, or its mean, sd and quantiles.
@@ -160,20 +181,29 @@ class TableModel:
         boxes = Evidence.of_conditions(self.columns, given)
         if isinstance(column, Categories) and column.kind == "constant":
             return pd.Series(1.0, pd.Index(column.labels, name=name), name="probability")
-        levels = _allowed_levels(column, given)
-        if levels[0] == levels[1]:
-            raise ValueError(f"The range given for {name!r} is too narrow to ask about.")
+        if isinstance(column, Numbers) and name in given:
+            lower, upper = range_levels(column, given[name])
+            if lower == upper:
+                raise ValueError(f"The range given for {name!r} is too narrow to ask about.")
+        ranges = self._ranges(given)
+        if isinstance(column, Numbers) and ordering.partners(self.columns, name) & set(given):
+            # The column is then a sum of two variables, of which a posterior has only the parts.
+            drawn = self._draw_rows(_QUERY_DRAWS, given, np.random.default_rng(0))
+            return marginals.describe_numbers(marginals.Draws(column, drawn[name]))
         posterior = self._padded.posterior(boxes.states, **boxes.bounds)
         box_weights = softmax(np.asarray(posterior.log_evidence) + boxes.log_factor)
         box_probs = inquiry.probabilities(posterior, self.variables.index(column), column.states)
         probs = box_weights[None] @ box_probs
         if isinstance(column, Categories):
             return marginals.describe_labels(column, probs)
-        return marginals.describe_numbers(marginals.Histogram(column, probs, levels))
+        histogram = marginals.Histogram(column, probs, ranges.get(name, ANY_VALUE))
+        return marginals.describe_numbers(histogram)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a model file that `tables.load` opens, whole or not at all."""
-        metadata = storage.Metadata(storage.VERSION, self.columns, self.missing, self.calibration)
+        metadata = storage.Metadata(
+            storage.VERSION, self.columns, self.missing, self.calibration, dict(self.styles)
+        )
         storage.write(path, self.mixture, metadata)
 
     @property
@@ -192,75 +222,111 @@ class TableModel:
     def _padded(self) -> Mixture:
         return padding.pad_mixture(self.mixture)
 
+    @property
+    def _written_columns(self) -> list[Categories | Numbers]:
+        """The modelled columns of the table itself, which leaves out the gaps."""
+        return [
+            column
+            for column in self.columns
+            if isinstance(column, Categories) or (isinstance(column, Numbers) and not column.gap_of)
+        ]
+
+    def _matched(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return with_names(frame, [column.name for column in self.columns])
+
+    def _paired_values(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
+        return {c.name: c.parse(frame.loc[:, c.name]) for c in ordering.paired(self.columns)}
+
     def _holes(self, frame: pd.DataFrame) -> np.ndarray:
         """(rows, variables) booleans."""
-        return frame[[column.name for column in self.variables]].isna().to_numpy()
+        names = [column.name for column in self.variables]
+        return with_gaps(self.columns, frame)[names].isna().to_numpy()
 
-    def _draw_holes(self, frame: pd.DataFrame, rng: np.random.Generator) -> dict[str, pd.Series]:
-        evidence = Evidence.of_rows(self.columns, frame)
-        holes = self._holes(frame)
-        rows = np.flatnonzero(holes.any(axis=1))
-        drawn = self._draw_cells(inquiry.complete(self._padded, evidence[rows], rng), {}, rng)
-        return {
-            column.name: drawn.loc[holes[rows, variable], column.name]
-            for variable, column in enumerate(self.variables)
-        }
-
-    def _guess_holes(self, frame: pd.DataFrame, method: str) -> dict[str, pd.Series]:
-        def guess(column: Categories | Numbers, probs: np.ndarray) -> np.ndarray:
-            return marginals.best_guess(column, probs, method)
-
-        guesses = self._per_hole(frame, guess)
-        return {column.name: column.decode(values) for column, values in guesses}
-
-    def _per_hole(self, frame: pd.DataFrame, statistic: Statistic) -> list[tuple[Any, np.ndarray]]:
-        """Each column with holes, and the statistic of the posterior of each of its holes."""
+    def _per_hole(self, frame: pd.DataFrame, statistic: Statistic) -> dict[str, np.ndarray]:
+        """For each variable with holes, a statistic of each hole's posterior. NaN in other rows."""
         evidence = Evidence.of_rows(self.columns, frame)
         holes = self._holes(frame)
         columns = self.variables
-        parts: dict[int, list[np.ndarray]] = {}
+        results: dict[str, np.ndarray] = {}
         for rows, batch in blocks(np.flatnonzero(holes.any(axis=1))):
             posterior = self._padded.posterior(evidence.states[batch])
             for variable in np.flatnonzero(holes[rows].any(axis=0)).tolist():
                 column = columns[variable]
                 probs = inquiry.probabilities(posterior, variable, column.states)[: len(rows)]
-                of_holes = statistic(column, probs[holes[rows, variable]])
-                parts.setdefault(variable, []).append(of_holes)
-        return [(columns[variable], np.concatenate(parts[variable])) for variable in sorted(parts)]
+                own_holes = holes[rows, variable]
+                values = statistic(column, probs[own_holes])
+                if column.name not in results:
+                    results[column.name] = np.full((len(frame), *values.shape[1:]), np.nan)
+                results[column.name][rows[own_holes]] = values
+        return results
 
-    def _draw_cells(
-        self, states: np.ndarray, given: Mapping[str, Any], rng: np.random.Generator
-    ) -> pd.DataFrame:
-        """A value from within each of (rows, variables) states."""
+    def _draw_holes(self, frame: pd.DataFrame, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """For each modelled column, a draw in the rows that have a hole, and NaN in the others."""
+        evidence = Evidence.of_rows(self.columns, frame)
+        rows = np.flatnonzero(self._holes(frame).any(axis=1))
+        states = inquiry.complete(self._padded, evidence[rows], rng)
+        results = {}
+        for name, values in self._draw_within(states, {}, rng).items():
+            results[name] = np.full(len(frame), np.nan)
+            results[name][rows] = values
+        return results
+
+    def _draw_rows(
+        self, n: int, given: Mapping[str, Any], rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """(n,) values for `decode` in each modelled column, which meet the conditions exactly."""
+        boxes = Evidence.of_conditions(self.columns, given)
+        ranges = self._ranges(given)
+        values = self._draw_within(inquiry.sample(self._padded, boxes, n, rng), ranges, rng)
+        known = {column.name: np.full(n, np.nan) for column in ordering.paired(self.columns)}
+        for name, condition in given.items():
+            if not is_range(condition):
+                values[name] = (
+                    modelled(self.columns, name).parse(as_cell(name, condition)).repeat(n)
+                )
+                if name in known:
+                    known[name] = values[name]
+        return ordering.in_order(self.columns, known, values, ranges)
+
+    def _draw_within(
+        self, states: np.ndarray, ranges: Mapping[str, Range], rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """A value for `decode` from within each of (rows, variables) states."""
         states_of = dict(zip((column.name for column in self.variables), states.T, strict=True))
         only_state = np.zeros(len(states))  # of a constant column, which has no variable
-        drawn = {}
+        values = {}
         for column in self.columns:
             own = states_of.get(column.name, only_state)
             if isinstance(column, Numbers):
-                drawn[column.name] = column.draw(own, rng, _allowed_levels(column, given))
+                values[column.name] = column.draw(own, rng, ranges.get(column.name, ANY_VALUE))
             elif isinstance(column, Categories):
-                drawn[column.name] = column.draw(own, rng)
-        return pd.DataFrame(drawn)
+                values[column.name] = column.draw(own, rng)
+        return values
+
+    def _ranges(self, given: Mapping[str, Any]) -> dict[str, Range]:
+        """The conditions on ordered columns as ranges. Raises a ValueError if they break a pair."""
+        ranges = {}
+        for name, condition in given.items():
+            column = modelled(self.columns, name)
+            if isinstance(column, Numbers) and is_range(condition):
+                ranges[name] = parse_range(column, condition)
+            elif isinstance(column, Numbers):
+                [value] = column.parse(as_cell(name, condition))
+                ranges[name] = (value, value)
+        # A sentinel is exempt from the order.
+        binding = dict(ranges)
+        for column in ordering.paired(self.columns):
+            if column.cdf.is_sentinel(np.array(ranges.get(column.name, ANY_VALUE))).all():
+                del binding[column.name]
+        ordering.require_possible_order(self.columns, binding)
+        return binding
 
 
-def _allowed_levels(column: Categories | Numbers, given: Mapping[str, Any]) -> tuple[float, float]:
-    condition = given.get(column.name)
-    if isinstance(column, Numbers) and is_range(condition):
-        return range_levels(column, condition)
-    return (0, 1)
-
-
-def _meeting_condition(column: Categories | Numbers, cells: Any, condition: Any) -> pd.Series:
-    """Drawn cells that meet their condition exactly, whatever rounding has done to them."""
-    if isinstance(column, Numbers) and is_range(condition):
-        ends = parse_range(column, condition)
-        inside = column.decode(np.clip(column.parse(cells), *ends))
-        return inside.clip(*ends) if column.kind == "continuous" else inside
-    values = column.parse(pd.Series([condition], dtype=object)).repeat(len(cells))
-    if column.kind == "continuous":
-        return pd.Series(values)
-    return column.decode(values.astype(int) if isinstance(column, Categories) else values)
+def _decode_like(column: Categories | Numbers, cells: pd.Series, values: np.ndarray) -> pd.Series:
+    """Decoded values. Dates are compact if the observed `cells` are, whatever training had."""
+    if isinstance(column, Numbers) and column.kind in ("date", "time") and cells.count():
+        column = replace(column, compact=compact_digits(cells))
+    return column.decode(values)
 
 
 def load(path: str | os.PathLike[str]) -> TableModel:
@@ -270,4 +336,6 @@ def load(path: str | os.PathLike[str]) -> TableModel:
         ValueError: The file is not a table's model, is damaged, or is from a later release.
     """
     mixture, metadata = storage.read(path)
-    return TableModel(metadata.columns, mixture, metadata.missing, metadata.calibration)
+    return TableModel(
+        metadata.columns, mixture, metadata.missing, metadata.calibration, metadata.styles
+    )

@@ -1,0 +1,113 @@
+"""The distribution function of an ordered column: its transform, daily pattern and sentinels."""
+
+import numpy as np
+
+from squnitary.tables.columns.daily import DailyPattern
+from squnitary.tables.columns.sentinels import Sentinel
+from squnitary.tables.columns.transforms import Transform
+
+_INSIDE = 1e-9  # keeps the level of an ordinary value off the edge of a sentinel's bin
+
+
+class Cdf:
+    """Maps a column's values to levels from 0 to 1, and back, elementwise.
+
+    The sentinels take the levels at the two ends. The other values are called ordinary, and their
+    transform is scaled to the levels between.
+
+    Attributes:
+        ordinary_levels: The first and the last of those levels.
+    """
+
+    def __init__(
+        self, transform: Transform, daily: DailyPattern | None, sentinels: tuple[Sentinel, ...]
+    ) -> None:
+        self._transform = transform
+        self._daily = daily
+        self._sentinels = np.array([sentinel.value for sentinel in sentinels])
+        self._masses = np.array([sentinel.mass for sentinel in sentinels])
+        self._is_low = self._sentinels < transform.knots[0]
+        self._ordinary_mass = 1 - self._masses.sum()
+        first = self._masses[self._is_low].sum()
+        self.ordinary_levels = (first, first + self._ordinary_mass)
+
+    @property
+    def spikes(self) -> np.ndarray:
+        """The ordinary values that have a probability of their own, in order."""
+        if self._daily is None:
+            return self._transform.spikes
+        return self._daily.unstretch(self._transform.spikes).round(3)
+
+    @property
+    def training_range(self) -> np.ndarray:
+        """The least and the greatest ordinary value of the training rows."""
+        margin = 0.5 if self._transform.integer else 0
+        knots = self._transform.knots
+        return self.unstretch(np.array([knots[0] + margin, knots[-1] - margin]))
+
+    def is_sentinel(self, values: np.ndarray) -> np.ndarray:
+        """Whether each value is a sentinel."""
+        return np.isin(values, self._sentinels)
+
+    def stretch(self, values: np.ndarray) -> np.ndarray:
+        """Values on the scale that the transform was fitted on."""
+        return values if self._daily is None else self._daily.stretch(values)
+
+    def unstretch(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `stretch`."""
+        return values if self._daily is None else self._daily.unstretch(values)
+
+    def interval(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The levels that the values from `low` to `high`, both included, map to."""
+        lower, upper = self._transform.interval(self.stretch(low), self.stretch(high))
+        if not len(self._sentinels):
+            return lower, upper
+        below = np.cumsum([0, *self._masses])
+        return (
+            below[np.searchsorted(self._sentinels, low, "left")] + self._scaled(lower, low),
+            below[np.searchsorted(self._sentinels, high, "right")] + self._scaled(upper, high),
+        )
+
+    def level(self, values: np.ndarray) -> np.ndarray:
+        """A level in the bin of each value."""
+        # An integer or a spike spans levels, and its ends may be edges. Its middle never is.
+        levels = np.mean(self.interval(values, values), axis=0)
+        # A value beyond a sentinel belongs with the ordinary ones all the same.
+        first, last = self.ordinary_levels
+        ordinary = np.clip(levels, first + _INSIDE, last - _INSIDE)
+        return np.where(self.is_sentinel(values), levels, ordinary)
+
+    def log_density(self, values: np.ndarray) -> np.ndarray:
+        """The log density, or the log probability of an integer, a spike or a sentinel."""
+        stretched = self.stretch(values)
+        result = self._transform.log_density(stretched) + np.log(self._ordinary_mass)
+        if self._daily is not None:
+            is_spike = np.isin(stretched, self._transform.spikes)
+            result += np.where(is_spike, 0, self._daily.log_slope(values))
+        for sentinel, mass in zip(self._sentinels, self._masses, strict=True):
+            result = np.where(values == sentinel, np.log(mass), result)
+        return result
+
+    def inverse(self, levels: np.ndarray) -> np.ndarray:
+        """The value at each level."""
+        first, last = self.ordinary_levels
+        values = self.unstretch(self._transform.inverse((levels - first) / self._ordinary_mass))
+        if not len(self._sentinels):
+            return values
+        _, ends = self.interval(self._sentinels, self._sentinels)
+        nearest = self._sentinels[np.searchsorted(ends[:-1], levels)]
+        return np.where((levels < first) | (levels > last), nearest, values)
+
+    def edges(self, bins: int) -> tuple[float, ...]:
+        """Levels that cut the ordinary values into at most `bins` bins, and add one a sentinel."""
+        ordinary = np.diff(self._transform.edges(bins)) * self._ordinary_mass
+        if not len(self._sentinels):
+            return self._transform.edges(bins)
+        masses = [*self._masses[self._is_low], *ordinary, *self._masses[~self._is_low]]
+        return (0.0, *np.cumsum(masses)[:-1].tolist(), 1.0)
+
+    def _scaled(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The ordinary mass below each value. What a tail has beyond a sentinel is left out."""
+        levels = np.where(values <= self._sentinels[self._is_low].max(initial=-np.inf), 0, levels)
+        levels = np.where(values >= self._sentinels[~self._is_low].min(initial=np.inf), 1, levels)
+        return self._ordinary_mass * levels

@@ -1,0 +1,144 @@
+"""Fitting the description of an ordered column: numbers, dates or times."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from squnitary.tables.columns.cdf import Cdf
+from squnitary.tables.columns.cells import SECONDS
+from squnitary.tables.columns.daily import fit_daily_pattern
+from squnitary.tables.columns.grids import Grid, fit_grid
+from squnitary.tables.columns.kinds import Numbers, as_cell, parse_ordered
+from squnitary.tables.columns.sentinels import Sentinel, fit_sentinels
+from squnitary.tables.columns.times import Zone, compact_digits, fit_zone
+from squnitary.tables.columns.transforms import fit_transform
+from squnitary.tables.notes import first_cell
+
+LARGEST_INTEGER = 2.0**51  # past it, doubles cannot hold the halves between integers
+_MAX_BINS = 128
+
+
+def fit_ordered(
+    name: str, cells: pd.Series, kind: Any, bounds: Any = None, rounded: bool = True
+) -> Numbers | None:
+    """Describe a column, or return None if it holds only one value.
+
+    Args:
+        name: The column's name.
+        cells: Its cells, without holes.
+        kind: "integer", "continuous" or "date". Dates with a clock become times.
+        bounds: The declared (low, high), if any. An end that is None follows the data.
+        rounded: Whether new values are rounded to the step that the cells have.
+
+    Raises:
+        ValueError: A cell is not of this kind or lies outside the bounds, or they are no range.
+    """
+    zone = fit_zone(cells) if kind == "date" else None
+    values = parse_ordered(cells, kind, zone)
+    if kind == "date" and np.any(values % 1):
+        kind = "time"
+        values = parse_ordered(cells, kind, zone)
+    not_integers = (values % 1 > 0) | (np.abs(values) > LARGEST_INTEGER)
+    if kind == "integer" and not_integers.any():
+        raise ValueError(
+            f"{first_cell(cells, not_integers)} is not an integer of at most 15 digits. "
+            "Make the column continuous."
+        )
+    single_precision = str(cells.dtype).lower().startswith(("float32", "float["))
+    declared = _parse_bounds(name, bounds, kind, zone)
+    _require_within(cells, values, declared, single_precision)
+    if values.min() == values.max():
+        return None
+
+    sentinels = fit_sentinels(values, kind)
+    ordinary = values[~np.isin(values, [sentinel.value for sentinel in sentinels])]
+    grid = fit_grid(ordinary, single_precision) if rounded else None
+    ends = np.array([ordinary.min(), ordinary.max()])
+    if grid is not None:
+        ends = grid.round(ends)
+    ends = np.where(np.isnan(declared), ends, declared)
+    return describe_values(
+        name,
+        kind,
+        ordinary,
+        grid,
+        ends,
+        sentinels,
+        zone=zone,
+        compact=compact_digits(cells) if kind in SECONDS else 0,
+    )
+
+
+def describe_values(
+    name: str,
+    kind: Any,
+    ordinary: np.ndarray,
+    grid: Grid | None,
+    ends: np.ndarray,
+    sentinels: tuple[Sentinel, ...] = (),
+    **fields: Any,
+) -> Numbers:
+    """Fit the distribution and the bins of a column.
+
+    Args:
+        name: The column's name.
+        kind: Its kind.
+        ordinary: (rows,) its values but for the sentinels. At least two differ.
+        grid: What they are rounded to.
+        ends: (2,) the bounds of new values, which may be infinite.
+        sentinels: The column's sentinels.
+        fields: The remaining fields of `Numbers`.
+    """
+    if kind != "continuous" and grid is not None and grid.spacing <= 1:
+        grid = None  # the other kinds come back in whole units as it is
+    daily = fit_daily_pattern(ordinary, grid.spacing if grid else 1) if kind == "time" else None
+    stretched = ordinary if daily is None else daily.stretch(ordinary)
+    transform = fit_transform(stretched, integer=kind in ("integer", "date"))
+    bins = int(np.clip(2 * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
+    low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
+    return Numbers(
+        name,
+        kind,
+        transform,
+        Cdf(transform, daily, sentinels).edges(bins),
+        bounds=(low, high),
+        grid=grid,
+        sentinels=sentinels,
+        daily=daily,
+        **fields,
+    )
+
+
+def _parse_bounds(name: str, bounds: Any, kind: str, zone: Zone | None) -> np.ndarray:
+    """(2,) in the column's unit, with NaN for an end that is not declared."""
+    if bounds is None:
+        return np.full(2, np.nan)
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise ValueError(f"The bounds of {name!r} are (low, high), not {bounds!r}.")
+    ends = []
+    for end in bounds:
+        if str(end) in ("inf", "-inf"):
+            ends.append(float(end))
+            continue
+        try:
+            ends.append(parse_ordered(as_cell(name, end), kind, zone)[0])
+        except ValueError as error:
+            wanted = "a date such as 2024-01-31" if kind in SECONDS else "a number"
+            raise ValueError(f"The bound {end!r} of {name!r} is not {wanted}.") from error
+    if ends[0] > ends[1]:
+        raise ValueError(f"No value of {name!r} lies from {bounds[0]} to {bounds[1]}.")
+    return np.array(ends)
+
+
+def _require_within(
+    cells: pd.Series, values: np.ndarray, declared: np.ndarray, single_precision: bool
+) -> None:
+    # In single precision, 0.1 is a little more than the bound 0.1.
+    low, high = declared.astype(np.float32) if single_precision else declared
+    outside = (values < low) | (values > high)
+    if outside.any():
+        raise ValueError(
+            f"{first_cell(cells, outside)} lies outside the column's bounds. "
+            "Correct it, mark it as missing, or widen the bounds."
+        )

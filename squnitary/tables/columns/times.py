@@ -1,0 +1,130 @@
+"""Dates and times as the reading of a local clock, in seconds since that clock showed 1970."""
+
+import datetime
+import re
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from squnitary.tables.columns.cells import as_numbers, as_seconds, map_labels
+
+# YYYYMMDD, perhaps with HHMM or HHMMSS. Other years are more likely to be amounts or codes.
+_COMPACT = re.compile(r"((?:1[89]|2[01])\d\d|9999)(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?")
+_OFFSET = re.compile(r"\d:\d\d(?:[.,]\d+)? ?(?:Z|([+-])(\d\d):?(\d\d)?)$")
+
+
+class Zone(msgspec.Struct, frozen=True):
+    """The time zone in which a column is written.
+
+    Attributes:
+        name: As pandas takes it: "Asia/Tokyo" or "+09:00".
+        offsets: The offsets from UTC, in seconds, of a column that has several. A cell with one of
+            them counts by its own clock, since office hours are the same in each.
+    """
+
+    name: str
+    offsets: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not _is_zone(self.name):
+            raise ValueError(f"There is no time zone called {self.name!r} on this system")
+
+    def localize(self, clock: pd.Series) -> pd.Series:
+        """Naive times in this zone. An hour that the clocks skip moves on to its end."""
+        summer_time = np.ones(len(clock), bool)  # for the hour that they show twice
+        return clock.dt.tz_localize(self.name, ambiguous=summer_time, nonexistent="shift_forward")
+
+    def offsets_at(self, instants: np.ndarray) -> np.ndarray:
+        """(rows,) the zone's offset in seconds, at seconds since 1970 in UTC."""
+        # pandas has no rules for the far years that stand for "never", so they take a near one's.
+        utc = as_times(np.clip(instants, -(2.0**33), 2.0**33)).dt.tz_localize("UTC")
+        return as_seconds(utc.dt.tz_convert(self.name).dt.tz_localize(None)) - as_seconds(utc)
+
+
+def fit_zone(cells: pd.Series) -> Zone | None:
+    """The zone of a column's type, or else its commonest offset. None if no cell has one."""
+    if isinstance(cells.dtype, pd.DatetimeTZDtype) and _is_zone(str(cells.dt.tz)):
+        return Zone(str(cells.dt.tz))
+    offsets = as_offsets(cells)
+    seen, counts = np.unique(offsets[~np.isnan(offsets)].astype(int), return_counts=True)
+    if not len(seen):
+        return None
+    commonest = datetime.timezone(datetime.timedelta(seconds=int(seen[counts.argmax()])))
+    return Zone(str(commonest), tuple(seen.tolist()) if len(seen) > 1 else ())
+
+
+def as_clock_seconds(cells: pd.Series, zone: Zone | None) -> np.ndarray:
+    """(rows,) from times, ISO 8601 text or compact dates. NaN for a hole or any other cell.
+
+    Args:
+        cells: The column. A cell without an offset is taken as it stands.
+        zone: The clock to which other cells are converted. None is UTC.
+    """
+    seconds = as_seconds(cells)
+    if np.any(np.isnan(seconds) & cells.notna().to_numpy()):
+        seconds = np.where(np.isnan(seconds), as_compact_seconds(cells), seconds)
+    if zone is None:
+        return seconds
+    offsets = as_offsets(cells)
+    shift = np.where(np.isin(offsets, zone.offsets), offsets, zone.offsets_at(seconds))
+    return np.where(np.isnan(offsets), seconds, seconds + shift)
+
+
+def as_offsets(cells: pd.Series) -> np.ndarray:
+    """(rows,) each cell's offset from UTC in seconds, and NaN if it has none."""
+    if isinstance(cells.dtype, pd.DatetimeTZDtype):
+        return as_seconds(cells.dt.tz_localize(None)) - as_seconds(cells)
+    if pd.api.types.is_datetime64_dtype(cells.dtype):
+        return np.full(len(cells), np.nan)
+    return map_labels(cells, lambda labels: [_parse_offset(text) for text in labels])
+
+
+def as_compact_seconds(cells: pd.Series) -> np.ndarray:
+    """(rows,) from integers or text such as 20240131 and 20240131093000, and otherwise NaN."""
+    return map_labels(cells, lambda labels: as_seconds(labels.map(_compact_to_iso)))
+
+
+def compact_digits(cells: pd.Series) -> int:
+    """8, 12 or 14 if a column of dates is written compactly, and otherwise 0."""
+    if pd.api.types.is_datetime64_any_dtype(cells.dtype):
+        return 0
+    numbers = as_numbers(cells.dropna())
+    if not len(numbers) or np.isnan(numbers).any():
+        return 0
+    return len(str(int(numbers.max())))
+
+
+def as_times(seconds: np.ndarray) -> pd.Series:
+    """(rows,) seconds since 1970 as naive times, to the whole second. NaN gives NaT."""
+    return pd.Series(np.round(seconds).astype("datetime64[s]"))
+
+
+def as_compact(times: pd.Series, digits: int) -> pd.Series:
+    """Times as the integers of their first `digits` digits, from the year down."""
+    return times.dt.strftime("%Y%m%d%H%M%S").astype(np.int64) // 10 ** (14 - digits)
+
+
+def _compact_to_iso(text: str) -> str:
+    match = _COMPACT.fullmatch(text)
+    return "{}-{}-{} {}:{}:{}".format(*match.groups("00")) if match else ""
+
+
+def _parse_offset(text: str) -> float:
+    match = _OFFSET.search(text)
+    if not match:
+        return np.nan
+    sign, hours, minutes = match.groups("0")
+    seconds = 3600 * int(hours) + 60 * int(minutes)
+    return -seconds if sign == "-" else seconds
+
+
+def _is_zone(name: str) -> bool:
+    # pandas would open the file that follows "dateutil/", and a model file must not name one.
+    if name.startswith("dateutil/"):
+        return False
+    try:
+        pd.Timestamp(0, tz=name)
+    except (KeyError, ValueError, OSError):
+        return False
+    return True
