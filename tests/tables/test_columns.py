@@ -106,6 +106,11 @@ def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
         (pd.Series([2**60 + 1, None], dtype="Int64"), 3, 3),
         (pd.Series([1, None], dtype="Int64"), "3845743086971319915", 3845743086971319915),
         (pd.Series([1, None], dtype="UInt64"), 2**64 - 1, 2**64 - 1),
+        (
+            pd.Series([datetime.date(2020, 1, 1), None], dtype="date32[pyarrow]"),
+            pd.Timestamp("2021"),
+            datetime.date(2021, 1, 1),
+        ),
         (pd.Series([0.1, None], dtype="float32"), 2.5, 2.5),
         (pd.Series([True, None], dtype="boolean"), "no", False),
         (pd.Series(["a", None], dtype="string"), 7, "7"),

@@ -209,3 +209,16 @@ def test_the_last_day_of_time_is_a_sentinel_even_once(rng, never):
 def test_outliers_and_zeros_are_no_sentinels(rng):
     assert not fitted(np.r_[rng.normal(size=N), 1234.5]).sentinels
     assert not fitted(np.r_[rng.integers(1000, 1100, N), [0] * 50]).sentinels
+
+
+def test_a_well_known_sentinel_stands_out_among_few_values():
+    assert fitted([1, 2, 999] * 20).sentinel_texts() == ["999"]
+    assert not fitted([1, 2, 100] * 20).sentinels
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])
+def test_a_far_sentinel_keeps_its_clock_in_a_named_zone(rng, zone):
+    clock = office_hours(rng).astype("datetime64[s]")
+    clock[:5] = pd.Timestamp("9999-12-31")
+    cells = clock.dt.tz_localize(zone)
+    assert draws(fitted(cells)).max() == cells[0]

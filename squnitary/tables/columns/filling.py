@@ -65,6 +65,8 @@ def _as_common_numbers(cells: pd.Series, values: pd.Series) -> tuple[pd.Series, 
 
 
 def _as_times_like(cells: pd.Series, values: pd.Series) -> pd.Series:
+    if isinstance(cells.dtype, pd.ArrowDtype) and str(cells.dtype).startswith("date"):
+        return pd.to_datetime(values).dt.date
     if cells.dt.tz is None and isinstance(values.dtype, pd.DatetimeTZDtype):
         return values.dt.tz_localize(None)  # naive cells are read by the model's own clock
     return pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)

@@ -9,7 +9,7 @@ import numpy as np
 from squnitary.tables.columns.cells import SECONDS
 
 _LEAST_DISTANCE = 3  # from the ordinary values, in multiples of their whole range
-_LEAST_ORDINARY = 5  # distinct values, without which nothing is far
+_LEAST_ORDINARY = 5  # distinct values, beside which an unfamiliar one can be called far
 _MOST_AT_ONE_END = 3  # as in 997, 998 and 999
 _YEAR_9999 = float(np.datetime64("9999-01-01", "s").astype(np.int64))
 _YEAR_2 = float(np.datetime64("0002-01-01", "s").astype(np.int64))
@@ -38,22 +38,24 @@ def fit_sentinels(values: np.ndarray, kind: str) -> tuple[Sentinel, ...]:
     ends = range(_MOST_AT_ONE_END, -1, -1)
     for below, above in itertools.product(ends, ends):
         last = len(distinct) - above
-        if last - below < _LEAST_ORDINARY:
+        if last - below < 2:
             continue
         low = distinct[below]
         high = distinct[last - 1]
         outer = [*range(below), *range(last, len(distinct))]
         distances = np.maximum(low - distinct[outer], distinct[outer] - high)
         far = np.all(distances > _LEAST_DISTANCE * (high - low))
-        if far and all(_is_deliberate(distinct[i], counts[i], kind) for i in outer):
+        # Zero is a real amount, however far the others are from it.
+        repeats = (counts > 1) & ((distinct != 0) | (kind in SECONDS))
+        repeats &= last - below >= _LEAST_ORDINARY
+        if far and all(repeats[i] or _is_well_known(distinct[i], kind) for i in outer):
             return tuple(
                 Sentinel(float(distinct[i]), float(counts[i] / len(values))) for i in outer
             )
     return ()
 
 
-def _is_deliberate(value: float, count: int, kind: str) -> bool:
+def _is_well_known(value: float, kind: str) -> bool:
     if kind in SECONDS:
-        return count > 1 or not _YEAR_2 <= value * SECONDS[kind] < _YEAR_9999
-    # Zero is a real amount, however far the others are from it.
-    return (count > 1 and value != 0) or bool(re.fullmatch(r"-?9{3,}\.[09]+", str(value)))
+        return not _YEAR_2 <= value * SECONDS[kind] < _YEAR_9999
+    return bool(re.fullmatch(r"-?9{3,}\.[09]+", str(value)))

@@ -11,6 +11,7 @@ from squnitary.tables.columns.cells import as_numbers, as_seconds, map_labels
 
 # YYYYMMDD, perhaps with HHMM or HHMMSS. Other years are more likely to be amounts or codes.
 _COMPACT = re.compile(r"((?:1[89]|2[01])\d\d|9999)(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?")
+_CALENDAR_CYCLE = 146_097 * 86_400
 _OFFSET = re.compile(r"\d:\d\d(?:[.,]\d+)? ?(?:Z|([+-])(\d\d):?(\d\d)?)$")
 
 
@@ -37,8 +38,10 @@ class Zone(msgspec.Struct, frozen=True):
 
     def offsets_at(self, instants: np.ndarray) -> np.ndarray:
         """(rows,) the zone's offset in seconds, at seconds since 1970 in UTC."""
-        # pandas has no rules for the far years that stand for "never", so they take a near one's.
-        utc = as_times(np.clip(instants, -(2.0**33), 2.0**33)).dt.tz_localize("UTC")
+        # Converting the last hours of 9999 would overflow. The calendar repeats every 400 years.
+        cycles = np.trunc(instants / _CALENDAR_CYCLE)
+        near = instants - _CALENDAR_CYCLE * (cycles - np.sign(cycles))
+        utc = as_times(near).dt.tz_localize("UTC")
         return as_seconds(utc.dt.tz_convert(self.name).dt.tz_localize(None)) - as_seconds(utc)
 
 
