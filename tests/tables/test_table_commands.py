@@ -1,3 +1,5 @@
+"""The commands on the stored model. Beside test_table_model.py, they reuse its programs."""
+
 import io
 import shutil
 from pathlib import Path
@@ -20,7 +22,7 @@ id;town;member;age;income;joined;remark
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(experiments, "use_compilation_cache", lambda: None)
     monkeypatch.chdir(tmp_path)
-    shutil.copy(Path(__file__).parents[1] / "tables" / "version_1.npz", "model.npz")
+    shutil.copy(Path(__file__).with_name("version_1.npz"), "model.npz")
     Path("holes.csv").write_text(HOLES)
 
     def run(command, status=0):
