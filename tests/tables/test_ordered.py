@@ -59,7 +59,13 @@ def test_new_values_keep_the_step(rng, step, origin, dtype):
     assert np.diff(np.unique(draws(column))).min() == pytest.approx(step)
 
 
+def test_a_stray_value_does_not_hide_the_step(rng):
+    column = fitted(np.r_[rng.integers(-9, 30, N), 29.66666667])
+    assert set(draws(column)) == set(range(-9, 30))
+
+
 def test_no_step_is_made_up(rng):
+    assert fitted(np.r_[np.zeros(N), 1.25, 3.07]).grid.spacing == 0.01
     assert fitted(rng.normal(size=N)).grid is None
     assert fitted(rng.normal(size=N).astype("float32")).grid is None
     assert fitted([10, 20, 40]).grid is None

@@ -7,6 +7,7 @@ import numpy as np
 
 _MOST_DECIMALS = 18
 _SLACK = 1e-6  # of a step, by which a float may miss the grid value that it stands for
+_MOST_STRAYS = 0.005  # the fraction of rows off the grid, such as averages among readings
 _LEAST_EVIDENCE = np.log(1e6)  # a coarser step is taken if chance explains it once in a million
 
 
@@ -57,15 +58,18 @@ def fit_grid(values: np.ndarray, single_precision: bool = False) -> Grid | None:
     # Arithmetic leaves errors in the last digits of a double, as in 7.904999999999999.
     relative_error = 1.2e-7 if single_precision else 2e-14
     distinct, counts = np.unique(values, return_counts=True)
+    # The commonest value says nothing: a run of zeros lies on every grid.
+    telling_rows = len(values) - counts.max()
     for decimals in range(_MOST_DECIMALS + 1):
         scaled = distinct * 10.0**decimals
         tolerance = relative_error * np.abs(scaled)
         if tolerance.max() > 0.1:  # from here on, any number would pass
             return None
-        if np.all(np.abs(scaled - np.round(scaled)) <= tolerance):
-            units = np.round(scaled).astype(np.int64)
+        on_grid = np.abs(scaled - np.round(scaled)) <= tolerance
+        if counts[~on_grid].sum() <= _MOST_STRAYS * telling_rows:
+            units = np.round(scaled[on_grid]).astype(np.int64)
             step = max(int(np.gcd.reduce(np.diff(units))), 1)
-            if (len(values) - counts.max()) * np.log(step) < _LEAST_EVIDENCE:
+            if telling_rows * np.log(step) < _LEAST_EVIDENCE:
                 step = 1
             return Grid(decimals, step, int(units[0]) % step)
     return None

@@ -56,7 +56,8 @@ def fit_ordered(
     grid = fit_grid(ordinary, single_precision) if rounded else None
     ends = np.array([ordinary.min(), ordinary.max()])
     if grid is not None:
-        ends = grid.round(ends)
+        # This removes the error of single precision. A stray end stays where it is.
+        ends = np.where(np.isclose(grid.round(ends), ends, 2e-7, 0), grid.round(ends), ends)
     ends = np.where(np.isnan(declared), ends, declared)
     return describe_values(
         name,
