@@ -144,6 +144,15 @@ def posteriors(model, x, variable):
     return masses / masses.sum(1, keepdims=True)
 
 
+def left_out(model, x):
+    """log p(xᵢ | the row's other values that are not NaN), and NaN at holes."""
+    p = joint(model)
+    observed = ~np.isnan(x)
+    rest = [marginals(p, x, observed & ~one) for one in np.eye(x.shape[1], dtype=bool)]
+    logs = np.log(marginals(p, x, observed)[:, None] / np.transpose(rest))
+    return np.where(observed, logs, np.nan)
+
+
 def random_weights(circuit, seed, unitary=True, real=False):
     generator = np.random.default_rng(seed)
 

@@ -40,7 +40,7 @@ def test_the_compiler_shows_every_stage(capsys):
     plan = run("compiler", SIDE=6)["plan"]
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("U2 fails", "scan[", "stablehlo.dot_general"))
-    assert all(status in plan._repr_svg_() for status in ("pruned", "pure", "mixed"))
+    assert all(status in repr(plan) for status in ("pruned", "pure", "mixed"))
 
 
 def test_the_step_on_images_learns():

@@ -1,6 +1,7 @@
 """From a region graph or a circuit to a model with random weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from squnitary._compiler.lower.folds import fold
-from squnitary._compiler.lower.plans import lower
-from squnitary._compiler.queries.program import machine
+from squnitary import _planar
+from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.queries import likelihood
+from squnitary._compiler.queries.program import Program, current_target
 from squnitary.bases import Basis, check_orthonormal
 from squnitary.circuit.build import build
 from squnitary.circuit.ir import Circuit
@@ -75,16 +77,23 @@ def compile(
             check_orthonormal(basis, tolerance=1e-6)  # or every probability would be wrong
     dtype = weight_dtype(circuit, dtype)
     require_memory(circuit, dtype, memory_limit)
-    key = jax.random.key(0) if key is None else key
-    # NumPy draws the weights, which saves compiling a random generator for each shape.
-    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    weights = [_random(generator, stack.shape, dtype) for stack in fold(circuit).stacks]
+    generator = generator_of(key)
+    weights = [_random_stack(generator, stack.shape, dtype) for stack in layout_of(circuit).stacks]
     return Model(tuple(weights), circuit, unitary)
 
 
+def generator_of(key: Array | None) -> np.random.Generator:
+    """NumPy draws all weights, which saves compiling a random generator for each shape."""
+    key = jax.random.key(0) if key is None else key
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
 def require_memory(circuit: Circuit, dtype: np.dtype, limit: float) -> None:
+    """Raise a ValueError if training is estimated to need more than `limit` bytes."""
     estimate = _COPIES * circuit.num_parameters * dtype.itemsize
-    estimate += 2 * lower(circuit, "log_prob", 256, machine(dtype)).bytes
+    stacks: Any = [jax.ShapeDtypeStruct(stack.shape, dtype) for stack in layout_of(circuit).stacks]
+    program = Program(stacks, circuit, True, current_target())
+    estimate += 2 * likelihood.plan(program, 256).bytes  # the slots, and their cotangents
     if estimate > limit:
         raise ValueError(
             f"Training these {circuit.num_parameters:,} parameters needs about "
@@ -93,9 +102,12 @@ def require_memory(circuit: Circuit, dtype: np.dtype, limit: float) -> None:
         )
 
 
-def _random(generator: np.random.Generator, shape: tuple[int, int, int], dtype: np.dtype) -> Array:
+def _random_stack(
+    generator: np.random.Generator, shape: tuple[int, int, int], dtype: np.dtype
+) -> Array:
     count, rows, columns = shape
-    real, parts = np.finfo(dtype).dtype, 2 if dtype.kind == "c" else 1
+    real = np.finfo(dtype).dtype
+    parts = _planar.count_parts(dtype)
     weights = generator.standard_normal((count, rows, columns * parts), real).view(dtype)
     if rows > columns:  # only free weights are this tall
         weights /= np.sqrt(columns * parts, dtype=real)

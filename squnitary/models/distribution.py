@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,45 +13,65 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from squnitary._compiler.queries.cross_terms import is_concrete
-from squnitary._compiler.queries.posterior import Posterior
-from squnitary._compiler.queries.program import Program
+from squnitary._checks import require_integer
+from squnitary._compiler.parallel.rows import by_rows, is_concrete, to_device
+from squnitary._compiler.queries import (
+    leave_one_out,
+    likelihood,
+    marginal,
+    mode,
+    norm,
+    posterior,
+    sampling,
+)
+from squnitary._compiler.queries.cross_terms import require_answerable_when_left_out
+from squnitary._compiler.queries.program import Components
+from squnitary._compiler.queries.request import Request, missing_and_free, namespace
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
-from squnitary.models import answers
-from squnitary.models.cores import on_all_cores
-from squnitary.models.request import (
-    Request,
+from squnitary.models.arguments import (
     Sets,
-    chunks,
+    as_mask,
+    checked_request,
     common_rows,
-    is_floating,
-    mask,
+    is_complete,
+    on_host,
     rank,
-    request,
-    validate,
+    require_possible,
 )
+from squnitary.models.posterior import Posterior
+
+_DEARER = 8  # about the work of a row with holes, or of a draw, beside a complete row's
 
 
 class Distribution(eqx.Module):
     """Rows are (batch, variables), or (variables,) for a single row and an unbatched answer.
 
     A mask is boolean, (variables,) or (batch, variables). Without one, NaN marks what is missing.
-    Values in unobserved places are ignored. Concrete bad input raises ValueError; under a trace,
-    where nothing can be raised, its row gives NaN.
+    Values in unobserved places are ignored. Bounds are scalars, or shaped like a mask.
+
+    Concrete bad input raises ValueError. Under a trace, where nothing can be raised, its row
+    gives NaN.
     """
+
+    @property
+    @abc.abstractmethod
+    def _components(self) -> Components:
+        """The circuits and weights, as the compiler's queries take them."""
 
     @property
     @abc.abstractmethod
     def _circuits(self) -> list[Circuit]:
         """The distinct circuits of the components."""
 
+    @property
     @abc.abstractmethod
-    def _each(self, query: Callable[[Program], Any]) -> list[tuple[Array, Any]]:
-        """For each circuit, its components' log weights and their answers, stacked."""
+    def num_parameters(self) -> int:
+        """Entries in all weights. A complex entry counts once."""
 
     @property
     def bases(self) -> tuple[Basis, ...]:
+        """One for each variable."""
         return self._circuits[0].bases
 
     @property
@@ -60,29 +80,33 @@ class Distribution(eqx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
+        """Of the weights."""
         return jax.tree.leaves(self)[0].dtype
 
     def log_prob(self, x: ArrayLike, *, clip: float | None = None) -> Array:
-        """log p(x), in nats. An impossible row gives −inf and adds nothing to a gradient.
+        """log p(x) in nats, (batch,). An impossible row gives −inf and adds nothing to a gradient.
 
-        `clip` changes only the gradient, for training. A row that nearly cancels in some layer has
-        a huge gradient below that layer, which drowns the other rows. With `clip`, no layer gets
-        more than that multiple of what the root gets from the row.
+        Args:
+            x: complete rows.
+            clip: changes only the gradient, for training. A row that nearly cancels in some layer
+                has a huge gradient below that layer, which drowns the other rows. With `clip`, no
+                layer gets more than that multiple of what the root gets from the row.
         """
         if clip is not None and not clip >= 1:
             raise ValueError(
                 f"clip must be at least 1, or None for the exact gradient, not {clip}."
             )
-        return _unbatch(self._log_marginal(request(self._circuits[0], x, True), True, clip), x)
+        request = checked_request(self._circuits, x, True)
+        return finish(self._ask(partial(likelihood.log_prob, clip=clip), request), x)
 
     def log_norm(self) -> Array:
-        """log Z, computed from the weights. For a unitary model it shows the drift from 0.
+        """log Z, a scalar, computed from the weights. For a unitary model it is the drift from 0.
 
         It is exact for any weights of a tree. At a sum with several inputs it leaves out the cross
         terms, which vanish while a witness's input layers are orthogonal to each other.
         `sq.check(model).u1_error` measures that.
         """
-        return answers.log_norm(self)
+        return norm.log_norm(self._components)
 
     def log_marginal(
         self,
@@ -92,23 +116,27 @@ class Distribution(eqx.Module):
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
     ) -> Array:
-        """The log probability of the observed values, with the others integrated out.
+        """The log probability of the observed values, (batch,), with the others integrated out.
 
-        A concrete (variables,) mask compiles a plan of its own, which is the cheapest. Masks per
-        row, and traced ones, share one compilation. With bounds, each unobserved variable is
-        integrated over its closed interval only.
+        Each row costs what its own mask needs, and all masks share one compilation. With bounds,
+        each unobserved variable is integrated over its closed interval only.
         """
-        shared = observed is True or (observed is not None and rank(observed) == 1)
-        whole = request(self._circuits[0], x, observed, lower, upper)
-        return _unbatch(self._log_marginal(whole, shared), x, observed, lower, upper)
+        request = checked_request(self._circuits, x, observed, lower, upper)
+        return finish(self._log_marginal(request), x, observed, lower, upper)
 
     def log_conditional(self, x: ArrayLike, target: ArrayLike, given: ArrayLike) -> Array:
-        """log p(x[target] | x[given]). A variable in both masks counts as given."""
-        count = self.num_variables
-        first, second = mask("target", target, count), mask("given", given, count)
-        common_rows(first, second)
-        both = (first | second)[0] if rank(target) == rank(given) == 1 else first | second
-        return _given(self.log_marginal(x, both), self.log_marginal(x, given))
+        """log p(x[target] | x[given]), (batch,). A variable in both masks counts as given.
+
+        Raises:
+            ValueError: if what is given has probability zero.
+        """
+        target_mask = as_mask("target", target, self.num_variables)
+        given_mask = as_mask("given", given, self.num_variables)
+        common_rows(target_mask, given_mask)
+        joint = self._log_marginal(checked_request(self._circuits, x, target_mask | given_mask))
+        evidence = self._log_marginal(checked_request(self._circuits, x, given_mask))
+        require_possible(evidence)
+        return finish(joint - evidence, x, target, given)
 
     def log_box(
         self,
@@ -119,28 +147,54 @@ class Distribution(eqx.Module):
         x: ArrayLike | None = None,
         observed: ArrayLike | None = None,
     ) -> Array:
-        """The log probability that every variable lies in its closed interval.
+        """The log probability that every variable lies in its closed interval, (batch,).
 
-        Bounds may be infinite. `sets` maps discrete variables to the categories that count, as in
-        {3: [0, 2]}. With `x`, the probability is conditional on its observed values.
+        Args:
+            lower, upper: the bounds, which may be infinite.
+            sets: maps discrete variables to the categories that count, as in {3: [0, 2]}.
+            x, observed: values to condition on.
+
+        Raises:
+            ValueError: if those values have probability zero.
         """
         if x is None and observed is not None:
             raise ValueError("observed says which values of x are given, so it needs x as well.")
-        given = np.full(self.num_variables, np.nan) if x is None else x
-        whole = request(self._circuits[0], given, observed, lower, upper, sets)
-        joint = self._log_marginal(whole, shared=False)
+        values = np.full(self.num_variables, np.nan) if x is None else x
+        request = checked_request(self._circuits, values, observed, lower, upper, sets)
+        logs = self._log_marginal(request)
         if x is not None:
-            joint = jnp.where(answers.inside(whole) | jnp.isnan(joint), joint, -jnp.inf)
-            joint = _given(joint, self.log_marginal(x, observed))
-        return _unbatch(joint, x, observed, lower, upper)
+            is_inside = by_rows(marginal.is_inside, None, request, 0)
+            evidence = self._log_marginal(checked_request(self._circuits, x, observed))
+            require_possible(evidence)
+            xp = namespace(logs, is_inside)
+            logs = xp.where(is_inside | xp.isnan(logs), logs, -np.inf) - evidence
+        return finish(logs, x, observed, lower, upper)
+
+    def leave_one_out(self, x: ArrayLike) -> Array:
+        """log p(xᵢ | the row's other observed values), shaped like x. NaN marks a hole.
+
+        It is NaN at holes, and where the other values have probability zero. Complete rows cost a
+        few times `log_prob`.
+
+        Raises:
+            ValueError: if leaving out a value of a row with holes would need cross terms.
+        """
+        request = checked_request(self._circuits, x, None)
+        may_have_holes = not is_complete(request)
+        if may_have_holes and is_concrete(request):
+            for circuit in self._circuits:
+                require_answerable_when_left_out(circuit, np.isnan(np.asarray(request.x)).T)
+        query = partial(leave_one_out.leave_one_out, may_have_holes=may_have_holes)
+        return finish(self._ask(query, request, _DEARER), x)
 
     def sample(self, key: Array, n: int) -> Array:
-        """(n, variables) exact samples: integers if all variables are discrete."""
+        """(n, variables) exact samples: integers if all variables are discrete, else floats."""
         if operator.index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
-        samples = answers.sample(self, key, operator.index(n))
-        discrete = all(isinstance(basis, Discrete) for basis in self.bases)
-        return samples.astype(jnp.int32) if discrete else samples
+        work = _DEARER * self.num_parameters // len(self._components.programs)  # one draws each row
+        samples = by_rows(sampling.sample, (self._components, key), _row_numbers(n), work)
+        is_discrete = all(isinstance(basis, Discrete) for basis in self.bases)
+        return to_device(samples.astype(np.int32) if is_discrete else samples)
 
     def complete(
         self,
@@ -153,14 +207,48 @@ class Distribution(eqx.Module):
     ) -> Array:
         """x as floats, with the unobserved values drawn from their exact conditional.
 
-        Bounds confine the draws. Evidence of probability zero raises, or under a trace leaves NaN.
+        Bounds confine the draws.
+
+        Raises:
+            ValueError: for evidence of probability zero. Under a trace its holes stay NaN.
         """
-        results = []
-        for start, part in self._checked(request(self._circuits[0], x, observed, lower, upper)):
-            rows, log_evidence = answers.complete(self, jax.random.fold_in(key, start), part)
-            _require_possible(log_evidence, start)
-            results.append(rows)
-        return _unbatch(jnp.concatenate(results), x, observed, lower, upper)
+        request = checked_request(self._circuits, x, observed, lower, upper)
+        return finish(self._complete(key, request), x, observed, lower, upper)
+
+    def mode(
+        self,
+        x: ArrayLike,
+        observed: ArrayLike | None = None,
+        *,
+        key: Array | None = None,
+        starts: int = 4,
+    ) -> Array:
+        """x as floats, with the unobserved values at a local maximum of p. It is approximate.
+
+        The true maximum is intractable. This climbs from exact draws until no change of one
+        variable gains more than rounding, and keeps each row's best.
+
+        Args:
+            x, observed: the evidence.
+            key: decides the draws; by default `jax.random.key(0)`.
+            starts: how many draws to climb from. More find the true maximum more often.
+
+        Raises:
+            ValueError: as `complete` does.
+        """
+        starts = require_integer("starts", starts)
+        request = checked_request(self._circuits, x, observed)
+        missing, _ = missing_and_free(self._circuits[0], request)
+        best: Any = None
+        for start_key in jax.random.split(jax.random.key(0) if key is None else key, starts):
+            drawn = self._complete(start_key, request)
+            rows, logs = self._ask(mode.ascend, (drawn, missing), _DEARER**2)
+            if best is not None:
+                xp = namespace(logs)
+                rows = xp.where((logs > best[1])[:, None], rows, best[0])
+                logs = xp.maximum(logs, best[1])
+            best = rows, logs
+        return finish(best[0], x, observed)
 
     def posterior(
         self,
@@ -174,59 +262,45 @@ class Distribution(eqx.Module):
 
         Index the result by variable for `probs`, `log_prob`, `cdf`, `quantile`, `mean` and
         `variance`, each with one entry per row, even if x is a single row.
+
+        Raises:
+            ValueError: for evidence of probability zero.
         """
-        whole = request(self._circuits[0], x, observed, lower, upper)
-        validate(self._circuits, whole)
-        found = answers.posterior(self, whole)
-        _require_possible(found.log_evidence)
-        return found
+        request = checked_request(self._circuits, x, observed, lower, upper)
+        rows = self._ask(posterior.posterior, request, _DEARER)
+        require_possible(rows.log_evidence)
+        # The request is kept, and the caller may go on to change their own arrays.
+        request = jax.tree.map(lambda array: array.copy(), on_host(request))
+        return Posterior(self._components, request, rows)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise as a query would for these rows, without running one."""
-        for _ in self._checked(request(self._circuits[0], x, observed)):
-            pass
+        checked_request(self._circuits, x, observed)
 
-    def _checked(self, whole: Request) -> Iterator[tuple[int, Request]]:
-        for start, part in chunks(whole):
-            validate(self._circuits, part, start)
-            yield start, part
+    def _ask(self, query: Callable[..., Any], per_row: Any, dearer: int = 1) -> Any:
+        """Run a query that is about `dearer` times the work of `log_prob`."""
+        return by_rows(query, self._components, per_row, dearer * self.num_parameters)
 
-    def _log_marginal(self, whole: Request, shared: bool, clip: float | None = None) -> Array:
-        known = None
-        if whole.lower is None and whole.allowed is None:
-            if shared and is_concrete(whole.observed):
-                known = tuple(whole.observed[0].tolist())
-            elif _is_complete(whole):
-                known = (True,) * self.num_variables
-        query, results = partial(answers.log_marginal, observed=known, clip=clip), []
-        for _, part in self._checked(whole):
-            if results:  # let the device catch up, or every chunk would be in memory at once
-                jax.block_until_ready(results[-1])
-            results.append(on_all_cores(query, self, part))
-        return jnp.concatenate(results) if len(results) > 1 else results[0]
-
-
-def _is_complete(whole: Request) -> bool:
-    if whole.observed is not None:
-        return is_concrete(whole.observed) and bool(np.asarray(whole.observed).all())
-    if not is_floating(whole.x):
-        return True
-    return is_concrete(whole.x) and not any(np.isnan(part.x).any() for _, part in chunks(whole))
-
-
-def _unbatch(result: Array, *arguments: Any) -> Array:
-    return result if any(rank(argument) == 2 for argument in arguments) else result[0]
-
-
-def _given(joint: Array, log_evidence: Array) -> Array:
-    _require_possible(log_evidence)
-    return joint - log_evidence
-
-
-def _require_possible(log_evidence: Array, first_row: int = 0) -> None:
-    if is_concrete(log_evidence):
-        for row in np.flatnonzero(np.isneginf(np.asarray(log_evidence)))[:1]:
-            raise ValueError(
-                f"The evidence in row {first_row + row} has probability zero, so nothing can be "
-                "conditioned on it. log_marginal gives -inf for every such row."
+    def _log_marginal(self, request: Request) -> Any:
+        if is_complete(request) and request.lower is None and request.allowed is None:
+            everything = np.ones((1, self.num_variables), bool)
+            return self._ask(
+                partial(likelihood.log_prob, clip=None), Request(request.x, everything)
             )
+        return self._ask(marginal.log_marginal, request, _DEARER)
+
+    def _complete(self, key: Array, request: Request) -> Any:
+        per_row = request, _row_numbers(len(request.x))
+        work = _DEARER * self.num_parameters
+        rows, log_evidence = by_rows(sampling.complete, (self._components, key), per_row, work)
+        require_possible(log_evidence)
+        return rows
+
+
+def finish(answer: Any, *arguments: Any) -> Array:
+    """The answer as a JAX array, without its row axis if no argument had one."""
+    return to_device(answer if any(rank(argument) == 2 for argument in arguments) else answer[0])
+
+
+def _row_numbers(count: int) -> np.ndarray:
+    return np.arange(operator.index(count), dtype=np.uint32)

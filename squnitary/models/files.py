@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.layout import layout_of
 from squnitary.bases import Basis
 from squnitary.circuit.ir import Circuit
 from squnitary.models import Mixture, Model, archive, records
 from squnitary.models.archive import Archive, FileError
 
 __all__ = ["FileError", "load", "read", "save"]
+
+FORMAT = archive.Format(header_entry="squnitary", version=1)
 
 _DRIFT = 32  # entries of WW† − I up to this many machine epsilons are rounding, and are kept
 
@@ -26,29 +28,40 @@ def save(model: Model | Mixture, path: str | os.PathLike[str], *, metadata: Any 
     """Write a model to one `.npz` file at exactly `path`, which is replaced only when it is whole.
 
     Unitary weights that have drifted are projected first. Others load back bit for bit.
-    `metadata` is any JSON data, and `read` returns it.
+
+    Args:
+        model: a `Model` or a `Mixture`.
+        path: the file.
+        metadata: any JSON data. `read` returns it.
+
+    Raises:
+        ValueError: for weights with NaN or infinity.
+        TypeError: for metadata or a basis that JSON cannot hold.
     """
     if not isinstance(model, Model | Mixture):
         raise TypeError(f"save takes a Model or a Mixture first, not a {type(model).__name__}.")
     if not all(np.isfinite(stack).all() for stack in _stacks(model)):
         raise ValueError(f"The weights hold NaN or infinity, so {path} was not written.")
-    model = _settled(model)
+    model = _project_if_drifted(model)
     models = model.components if isinstance(model, Mixture) else (model,)
     places: dict[Circuit, int] = {}
     classes: dict[str, type[Basis]] = {}
     header = records.Header(
         models=[
-            records.ModelRecord(places.setdefault(m.circuit, len(places)), m.unitary, _name(m))
+            records.ModelRecord(
+                places.setdefault(m.circuit, len(places)), m.unitary, _dtype_name(m)
+            )
             for m in models
         ],
         circuits=[records.record_circuit(circuit, classes) for circuit in places],
-        mixture=_name(model.amplitudes) if isinstance(model, Mixture) else None,
+        mixture=_dtype_name(model.amplitudes) if isinstance(model, Mixture) else None,
         metadata=None,
     )
     arrays = {f"weights_{i}": _flatten(each) for i, each in enumerate(models)}
     if isinstance(model, Mixture):
         arrays["amplitudes"] = np.asarray(model.amplitudes).ravel()
-    archive.write(path, {**msgspec.to_builtins(header), "metadata": _as_json(metadata)}, arrays)
+    content = msgspec.to_builtins(header) | {"metadata": _as_json(metadata)}
+    archive.write(path, content, arrays, FORMAT)
 
 
 def load(
@@ -70,17 +83,17 @@ def read(
 ) -> tuple[Model | Mixture, Any]:
     """As `load`, and also return the file's metadata."""
     classes = records.by_name(bases)
-    with archive.opened(path) as file:
-        header, circuits = _describe(file, classes)
+    with archive.opened(path, FORMAT) as file:
+        header, circuits = _read_header(file, classes)
         models = [
-            _model(file, f"weights_{i}", record, circuits[record.circuit], dtype)
+            _read_model(file, f"weights_{i}", record, circuits[record.circuit], dtype)
             for i, record in enumerate(header.models)
         ]
-        model = models[0] if header.mixture is None else _mixture(file, models, header.mixture)
-    return model if dtype is None else _settled(model), header.metadata
+        model = models[0] if header.mixture is None else _read_mixture(file, models, header.mixture)
+    return model if dtype is None else _project_if_drifted(model), header.metadata
 
 
-def _describe(file: Archive, classes: records.Classes) -> tuple[records.Header, list[Circuit]]:
+def _read_header(file: Archive, classes: records.Classes) -> tuple[records.Header, list[Circuit]]:
     content = file.header()
     try:
         header = msgspec.convert(content, records.Header)
@@ -96,7 +109,7 @@ def _describe(file: Archive, classes: records.Classes) -> tuple[records.Header, 
     return header, circuits
 
 
-def _model(
+def _read_model(
     file: Archive, name: str, record: records.ModelRecord, circuit: Circuit, dtype: Any
 ) -> Model:
     stored = np.dtype(record.dtype)
@@ -109,22 +122,23 @@ def _model(
         )
     if stored.kind == "c" and wanted.kind != "c":
         raise ValueError(f"{file.path} has complex weights, so dtype cannot be {wanted}.")
-    flat = _finite(file, name, record.dtype, circuit.num_parameters)
-    weights, start = {}, 0
+    flat = _read_finite(file, name, record.dtype, circuit.num_parameters)
+    weights = {}
+    start = 0
     for index, (rows, columns) in circuit.weight_shapes.items():
         weights[index] = flat[start : start + rows * columns].reshape(rows, columns)
         start += rows * columns
     return Model.from_layer_weights(circuit, weights, unitary=record.unitary, dtype=wanted)
 
 
-def _mixture(file: Archive, models: list[Model], dtype: str) -> Mixture:
-    amplitudes = _finite(file, "amplitudes", dtype, len(models))[None]
+def _read_mixture(file: Archive, models: list[Model], dtype: str) -> Mixture:
+    amplitudes = _read_finite(file, "amplitudes", dtype, len(models))[None]
     mixture = Mixture(models)
     amplitudes = jnp.asarray(amplitudes.astype(mixture.amplitudes.dtype))
     return eqx.tree_at(lambda m: m.amplitudes, mixture, amplitudes)
 
 
-def _finite(file: Archive, name: str, dtype: str, size: int) -> np.ndarray:
+def _read_finite(file: Archive, name: str, dtype: str, size: int) -> np.ndarray:
     values = file.array(name, dtype, size)
     if not np.isfinite(values).all():
         raise file.damaged(f"entry {name!r} holds NaN or infinity")
@@ -136,7 +150,7 @@ def _flatten(model: Model) -> np.ndarray:
     return np.concatenate([weights[index].ravel() for index in model.circuit.weight_shapes])
 
 
-def _settled(model: Model | Mixture) -> Model | Mixture:
+def _project_if_drifted(model: Model | Mixture) -> Model | Mixture:
     """The model itself, unless it is unitary and has drifted from the manifold."""
     drifted = model.unitary and any(map(_has_drifted, _stacks(model)))
     return model.project() if drifted else model
@@ -147,12 +161,12 @@ def _stacks(model: Model | Mixture) -> list[np.ndarray]:
     if isinstance(model, Mixture):
         below = (stack for component in model.components for stack in _stacks(component))
         return [np.asarray(model.amplitudes)[None], *below]
-    pairs = zip(model.weights, fold(model.circuit).stacks, strict=True)
-    return [np.asarray(array)[: len(stack.members)] for array, stack in pairs]
+    return layout_of(model.circuit).without_spares([np.asarray(stack) for stack in model.weights])
 
 
 def _has_drifted(stack: np.ndarray) -> bool:
-    precise, limit = np.result_type(stack.dtype, np.float64), _DRIFT * np.finfo(stack.dtype).eps
+    precise = np.result_type(stack.dtype, np.float64)
+    limit = _DRIFT * np.finfo(stack.dtype).eps
     for chunk in np.array_split(stack, min(len(stack), 1 + stack.size // 2**22)):
         rows = chunk.astype(precise)
         if np.abs(rows @ rows.conj().mT - np.eye(rows.shape[1])).max() > limit:
@@ -160,7 +174,7 @@ def _has_drifted(stack: np.ndarray) -> bool:
     return False
 
 
-def _name(typed: Any) -> Any:
+def _dtype_name(typed: Any) -> Any:
     return np.dtype(typed.dtype).name
 
 

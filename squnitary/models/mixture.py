@@ -1,19 +1,18 @@
 """Mixtures of unitary circuits."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from squnitary._compiler.queries.program import Program, log_mass
+from squnitary._compiler.queries.program import Components
 from squnitary.circuit.ir import Circuit
 from squnitary.models.distribution import Distribution
-from squnitary.models.model import Model, project_all
+from squnitary.models.model import Model, first_few, project_all
 
 
 class Mixture(Distribution):
@@ -21,6 +20,13 @@ class Mixture(Distribution):
 
     π is held as the unit row `amplitudes`, with πᵢ = |aᵢ|². That is one more semi-unitary matrix,
     so the Landing optimisers train it with the rest.
+
+    Args:
+        components: the models pᵢ.
+        probabilities: π up to a factor, (components,); by default equal.
+
+    Raises:
+        ValueError: if a component is not unitary, or the bases or dtypes differ.
     """
 
     components: tuple[Model, ...]
@@ -32,48 +38,45 @@ class Mixture(Distribution):
         self.components = tuple(components)
         _require_alike(self.components)
         count = len(self.components)
-        shares = np.ones(count) if probabilities is None else np.asarray(probabilities, float)
-        if shares.shape != (count,) or not (np.all(shares >= 0) and 0 < shares.sum() < np.inf):
+        masses = np.ones(count) if probabilities is None else np.asarray(probabilities, float)
+        if masses.shape != (count,) or not (np.all(masses >= 0) and 0 < masses.sum() < np.inf):
             raise ValueError(
-                f"Expected {count} probabilities, none negative and not all zero, not {shares}."
+                f"Expected {count} probabilities, none negative and not all zero, not {masses}."
             )
-        self.amplitudes = jnp.asarray(
-            np.sqrt(shares / shares.sum())[None], self.components[0].dtype
-        )
+        amplitudes = np.sqrt(masses / masses.sum())[None]
+        self.amplitudes = jnp.asarray(amplitudes, self.components[0].dtype)
 
     @property
     def probabilities(self) -> Array:
+        """π, (components,)."""
         return jnp.square(self.amplitudes[0].real) + jnp.square(self.amplitudes[0].imag)
 
     @property
     def unitary(self) -> bool:
+        """Always true."""
         return True
 
     @property
     def num_parameters(self) -> int:
+        """Entries in all weights and amplitudes. A complex entry counts once."""
         return sum(component.num_parameters + 1 for component in self.components)
 
     def project(self) -> Self:
         """The nearest exactly unitary mixture."""
         return project_all(self)
 
+    def __repr__(self) -> str:
+        counts = Counter(component.circuit for component in self.components)
+        circuits = [f"{count:,} × {circuit!r}" for circuit, count in counts.items()]
+        return f"Mixture({first_few(circuits)})"
+
+    @property
+    def _components(self) -> Components:
+        return Components(tuple(model._program for model in self.components), self.amplitudes)
+
     @property
     def _circuits(self) -> list[Circuit]:
         return list(dict.fromkeys(component.circuit for component in self.components))
-
-    def _each(self, query: Callable[[Program], Any]) -> list[tuple[Array, Any]]:
-        groups = defaultdict(list)  # components of one circuit share a loop, and its compilation
-        for number, component in enumerate(self.components):
-            groups[component.circuit].append(number)
-        logs, found = log_mass(self.probabilities), []
-        for numbers in groups.values():
-            if len(numbers) == 1:
-                [(_, answers)] = self.components[numbers[0]]._each(query)
-            else:
-                programs = [self.components[number]._program for number in numbers]
-                answers = jax.lax.map(query, jax.tree.map(lambda *w: jnp.stack(w), *programs))
-            found.append((logs[np.array(numbers)], answers))
-        return found
 
 
 def _require_alike(components: tuple[Model, ...]) -> None:

@@ -1,7 +1,8 @@
 """A circuit with weights."""
 
-import operator
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,29 +12,61 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from squnitary._compiler.lower.folds import fold
-from squnitary._compiler.lower.plans import QUERIES, Plan, Query
-from squnitary._compiler.queries.program import Program, plan
+from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.lower.plans import Plan
+from squnitary._compiler.parallel.rows import is_concrete
+from squnitary._compiler.queries import (
+    amplitude,
+    leave_one_out,
+    likelihood,
+    marginal,
+    norm,
+    posterior,
+    sampling,
+)
+from squnitary._compiler.queries.program import Components, Program, current_target
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import require, witnesses
-from squnitary.models import answers
-from squnitary.models.distribution import Distribution
-from squnitary.models.request import mask, rank, request
+from squnitary.models.arguments import as_mask, checked_request
+from squnitary.models.distribution import Distribution, finish
 from squnitary.optim.stiefel import project
 
 _DTYPES = ("complex64", "complex128", "float32", "float64")
+_LISTED = 3  # bases or stacks in a repr
+
+_PLANS = {
+    "log_prob": likelihood.plan,
+    "log_norm": norm.plan,
+    "leave_one_out": leave_one_out.plan,
+    "sample": sampling.plan_sample,
+}
+_MASKED_PLANS = {
+    "log_marginal": marginal.plan,
+    "posterior": posterior.plan,
+    "complete": sampling.plan_complete,
+}
 
 
 class Model(Distribution):
-    """p(x) = |ψ(x)|² / Z for the amplitude ψ of a circuit. Make one with `sq.compile`.
+    """p(x) = |ψ(x)|² / Z for the amplitude ψ of a circuit.
 
-    Its array leaves are exactly its weights: stacks of matrices, grouped by shape. If the model is
-    `unitary`, every matrix has orthonormal rows, so Z is 1 and no query computes it.
+    Make one with `sq.compile` or `Model.from_layer_weights`.
+
+    Attributes:
+        weights: its only array leaves: stacks (matrices, rows, columns), grouped by shape.
+        circuit: the layers and the bases.
+        unitary: whether every matrix has orthonormal rows. Then Z is 1, and no query computes it.
+
+    Raises:
+        ValueError: if `weights` are not the stacks of `circuit`.
     """
 
     weights: tuple[Array, ...]
     circuit: Circuit = eqx.field(static=True)
     unitary: bool = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        layout_of(self.circuit).require_shapes(self.weights)
 
     @classmethod
     def from_layer_weights(
@@ -44,85 +77,104 @@ class Model(Distribution):
         unitary: bool = True,
         dtype: DTypeLike | None = None,
     ) -> Self:
-        """A model with the given weight for each input and sum layer.
+        """A model with the given weights. This works under `jit`, `vmap` and `grad`.
 
-        The weights are taken as they are: `sq.check(model)` measures how unitary they are.
+        Args:
+            circuit: as `sq.circuit.build` gives it, or written by hand.
+            weights: for each input and sum layer, a matrix shaped `circuit.weight_shapes[layer]`.
+                They are taken as they are: `sq.check(model)` measures how unitary they are.
+            unitary: False makes every query compute Z.
+            dtype: of the model; by default that of the weights.
+
+        Raises:
+            CircuitError: if the circuit lacks a property that it needs.
+            ValueError: for a missing layer, a wrong shape, or a dtype that cannot hold the weights.
         """
         require_compilable(circuit, unitary)
-        matrices = {layer: np.asarray(weight) for layer, weight in weights.items()}
-        for layer in matrices.keys() | circuit.weight_shapes.keys():
-            found = matrices[layer].shape if layer in matrices else None
-            if found != circuit.weight_shapes.get(layer):
-                raise ValueError(
-                    f"The weight of layer {layer} should have shape "
-                    f"{circuit.weight_shapes.get(layer)}, not {found}."
-                )
-        natural = np.result_type(np.float32, *{matrix.dtype for matrix in matrices.values()})
+        xp = np if is_concrete(dict(weights)) else jnp
+        matrices = {layer: xp.asarray(weight) for layer, weight in weights.items()}
+        stacks = layout_of(circuit).pack(matrices, xp)
+        natural = np.result_type(np.float32, *{stack.dtype for stack in stacks})
         dtype = weight_dtype(circuit, dtype or jax.dtypes.canonicalize_dtype(natural))
         if natural.kind == "c" and dtype.kind != "c":
             raise ValueError(f"Complex weights do not fit the real dtype {dtype}.")
-        folded, stacks = fold(circuit), []
-        for stack in folded.stacks:
-            bands = [matrices[folded.nodes[n].layer] for member in stack.members for n in member]  # type: ignore
-            stacks.append(jnp.asarray(np.concatenate(bands, dtype=dtype).reshape(stack.shape)))
-        return cls(tuple(stacks), circuit, unitary)
+        return cls(tuple(jnp.asarray(stack.astype(dtype)) for stack in stacks), circuit, unitary)
 
-    def layer_weights(self) -> dict[int, np.ndarray]:
-        """The weight of each input and sum layer, by its index in the circuit."""
-        folded, found = fold(self.circuit), {}
-        for stack, array in zip(folded.stacks, self.weights, strict=True):
-            ends = np.cumsum([shape.width for shape in stack.shapes])
-            for member, matrix in zip(stack.members, np.array(array), strict=False):
-                for node, shape, end in zip(member, stack.shapes, ends, strict=True):
-                    found[folded.nodes[node].layer] = matrix[end - shape.width : end]
-        return dict(sorted(found.items()))
+    def layer_weights(self) -> dict[int, Any]:
+        """The weight of each input and sum layer, (width, columns), by its index in the circuit.
+
+        They are NumPy copies, or JAX arrays under `jit`, `vmap` and `grad`.
+        """
+        convert = np.array if is_concrete(self.weights) else jnp.asarray
+        return layout_of(self.circuit).unpack([convert(stack) for stack in self.weights])
 
     @property
     def num_parameters(self) -> int:
         """Entries in all weights. A complex entry counts once."""
-        return self.circuit.num_parameters
+        return sum(math.prod(stack.shape) for stack in layout_of(self.circuit).stacks)
 
     @property
     def plan(self) -> Plan:
         """The lowered program of `log_prob`, for 256 rows."""
         return self.explain("log_prob")
 
-    def explain(self, query: Query, observed: ArrayLike | None = None, *, batch: int = 256) -> Plan:
-        """The plan of a query. A marginal takes its shared mask, or none for one per row."""
-        if query not in QUERIES:
-            raise ValueError(f"There is no query {query!r}. Choose from {', '.join(QUERIES)}.")
-        if operator.index(batch) < 1:
+    def explain(self, query: str, observed: ArrayLike | None = None, *, batch: int = 256) -> Plan:
+        """The plan of a query: its loops, and the work that they need.
+
+        Args:
+            query: "log_prob", "log_norm", "leave_one_out", "sample", "log_marginal", "posterior"
+                or "complete".
+            observed: for the last three, a mask (variables,) or one for each row (rows, variables).
+                With none, the plan is the worst case.
+            batch: the number of rows, unless the masks give it.
+        """
+        names = [*_PLANS, *_MASKED_PLANS]
+        if query not in names:
+            raise ValueError(f"There is no query {query!r}. Choose from {', '.join(names)}.")
+        masks = None
+        if observed is not None:
+            masks = np.asarray(as_mask("observed", observed, self.num_variables))
+            batch = len(masks) if np.ndim(observed) == 2 else batch
+        if batch < 1:
             raise ValueError(f"A plan needs a batch of at least one row, not {batch}.")
-        if observed is not None and query != "log_marginal":
+        if query in _MASKED_PLANS:
+            return _MASKED_PLANS[query](self._program, batch, masks)
+        if masks is not None:
             raise ValueError(
-                f"Only the plan of log_marginal depends on a mask, not that of {query}."
+                f"Only the plans of {', '.join(_MASKED_PLANS)} depend on a mask, not {query}'s."
             )
-        known = None
-        if query == "log_marginal" and rank(observed) == 1:
-            known = tuple(mask("observed", observed, self.num_variables)[0].tolist())
-        return plan(self._program, query, 1 if query == "log_norm" else batch, known)
+        return _PLANS[query](self._program, batch)
 
     def log_amplitude(self, x: ArrayLike) -> Array:
-        """log ψ(x), complex. With free weights ψ is not normalised: see `log_norm`."""
-        parts = self._checked(request(self.circuit, x, True))
-        logs = jnp.concatenate([answers.log_amplitude(self, part) for _, part in parts])
-        return logs if rank(x) == 2 else logs[0]
+        """log ψ(x), complex, (batch,). With free weights ψ is not normalised: see `log_norm`."""
+        request = checked_request(self._circuits, x, True)
+        return finish(self._ask(amplitude.log_amplitude, request), x)
 
     def project(self) -> Self:
         """The nearest exactly unitary model. One with free weights is normalised as it is."""
         return project_all(self) if self.unitary else self
 
+    def __repr__(self) -> str:
+        counts = Counter(self.bases)
+        bases = [f"{count:,} × {basis!r}" for basis, count in counts.items()]
+        # A gradient or an optimiser's state is a Model too, and may hold anything.
+        stacks = [eqx.tree_pformat(stack) for stack in self.weights]
+        return (
+            f"Model(\n  {'unitary' if self.unitary else 'free'} {self.circuit!r},\n"
+            f"  bases: {first_few(bases)},\n  weights: {first_few(stacks)}\n)"
+        )
+
     @property
     def _program(self) -> Program:
-        return Program(self.weights, self.circuit, self.unitary)
+        return Program(tuple(self.weights), self.circuit, self.unitary, current_target())
+
+    @property
+    def _components(self) -> Components:
+        return Components((self._program,))
 
     @property
     def _circuits(self) -> list[Circuit]:
         return [self.circuit]
-
-    def _each(self, query: Callable[[Program], Any]) -> list[tuple[Array, Any]]:
-        answer = jax.tree.map(lambda array: array[None], query(self._program))
-        return [(jnp.zeros(1, jnp.finfo(self.dtype).dtype), answer)]
 
 
 @jax.jit
@@ -132,15 +184,16 @@ def project_all(model: Any) -> Any:
 
 def require_compilable(circuit: Circuit, unitary: bool) -> None:
     require(circuit, unitary)
-    several = list(witnesses(circuit))
-    if several and not unitary:
+    forks = list(witnesses(circuit))
+    if forks and not unitary:
         raise ValueError(
-            f"Sum layer {several[0]} has several inputs, whose cross terms do not vanish with free "
+            f"Sum layer {forks[0]} has several inputs, whose cross terms do not vanish with free "
             "weights. Merge its inputs into one wider layer, or keep unitary=True."
         )
 
 
 def weight_dtype(circuit: Circuit, dtype: DTypeLike) -> np.dtype:
+    """The dtype, if JAX has it and it can hold the circuit's functions."""
     dtype = np.dtype(dtype)
     if dtype.name not in _DTYPES:
         raise ValueError(f"Weights cannot be {dtype}. Choose from {', '.join(_DTYPES)}.")
@@ -153,3 +206,8 @@ def weight_dtype(circuit: Circuit, dtype: DTypeLike) -> np.dtype:
         if dtype.kind != "c" and np.iscomplexobj(basis.functions(basis.quadrature()[0][:1])):
             raise ValueError(f"{basis} has complex functions, so it needs a complex dtype.")
     return dtype
+
+
+def first_few(texts: list[str]) -> str:
+    more = [f"… {len(texts):,} in all"] if len(texts) > _LISTED else []
+    return ", ".join(texts[:_LISTED] + more)

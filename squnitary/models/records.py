@@ -63,9 +63,9 @@ class UnknownBasisError(ValueError):
 
 _LAYERS = {_Input: Input, _Hadamard: Hadamard, _Kronecker: Kronecker, _Sum: Sum}
 _BUILTIN = {
-    name: found
+    name: getattr(squnitary.bases, name)
     for name in squnitary.bases.__all__
-    if dataclasses.is_dataclass(found := getattr(squnitary.bases, name))
+    if dataclasses.is_dataclass(getattr(squnitary.bases, name))
 }
 
 
@@ -80,6 +80,15 @@ def record_circuit(circuit: Circuit, classes: dict[str, type[Basis]]) -> Circuit
     return CircuitRecord(bases, variables, [_record_layer(layer) for layer in circuit.layers])
 
 
+def identify_circuit(circuit: Circuit) -> Any:
+    """JSON data that tells circuits apart: the record, or of bases that have none their sizes."""
+    try:
+        return record_circuit(circuit, {})
+    except TypeError:
+        bases = [(type(basis).__name__, basis.size) for basis in circuit.bases]
+        return [bases, [_record_layer(layer) for layer in circuit.layers]]
+
+
 def restore_circuit(record: CircuitRecord, classes: Classes) -> Circuit:
     bases = [_restore_basis(basis, classes) for basis in record.bases]
     if not all(0 <= place < len(bases) for place in record.variables):
@@ -89,11 +98,11 @@ def restore_circuit(record: CircuitRecord, classes: Classes) -> Circuit:
 
 
 def by_name(classes: Iterable[type[Basis]]) -> Classes:
-    found = [classes] if isinstance(classes, type | Basis) else list(classes)
-    for each in found:
+    listed = [classes] if isinstance(classes, type | Basis) else list(classes)
+    for each in listed:
         if not (isinstance(each, type) and issubclass(each, Basis)):
             raise TypeError(f"bases must list basis classes, and {each!r} is not one.")
-    return {each.__name__: each for each in found}  # pyright: ignore
+    return {each.__name__: each for each in listed}  # pyright: ignore
 
 
 def _record_layer(layer: Layer) -> _Input | _Hadamard | _Kronecker | _Sum:
@@ -106,7 +115,8 @@ def _record_layer(layer: Layer) -> _Input | _Hadamard | _Kronecker | _Sum:
 
 
 def _record_basis(basis: Basis, classes: dict[str, type[Basis]]) -> BasisRecord:
-    kind, name = type(basis), type(basis).__name__
+    kind = type(basis)
+    name = kind.__name__
     if not dataclasses.is_dataclass(basis):
         raise TypeError(f"Cannot save the basis {name}. Make it a frozen dataclass.")
     builtin = _BUILTIN.get(name) is kind

@@ -13,6 +13,7 @@ from squnitary._checks import require_integer
 from squnitary.circuit.build import MAX_WIDTH
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
 from squnitary.models import Mixture, Model
+from squnitary.models.compiler import generator_of
 from squnitary.networks.scaled import outer_sum
 from squnitary.networks.tree import lq, require_room
 
@@ -52,7 +53,7 @@ def grow(model: M, width: int, *, input_width: int | None = None, key: Any = Non
         raise TypeError(f"Expected a Model or a Mixture, not a {type(model).__name__}.")
     circuit = widen(model.circuit, width, input_width, model.unitary)
     require_room(circuit.num_parameters, "The grown model", "Choose a smaller width.")
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+    rng = generator_of(key)
     weights = _embed(model.circuit, circuit, model.layer_weights())
     sums = [(i,) for i, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
     for group in (*sums, *circuit.input_layers):

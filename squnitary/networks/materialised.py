@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.layout import layout_of
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.square import Squared, square
 from squnitary.models import Model
@@ -65,34 +65,23 @@ def _form(squared: Squared, batches: list[_Batch], stacks: Sequence[Array]) -> A
 def _recipe(circuit: Circuit) -> tuple[Squared, list[list[list[_Batch]]]]:
     """The integrated square, and the batches that make each band of each of its stacks."""
     squared = square(circuit, range(circuit.num_variables))
-    places, folded = _places(circuit), fold(squared.circuit)
+    stacks = layout_of(squared.circuit).stacks
+    by_stack = (zip(*stack.members, strict=True) for stack in stacks)
+    return squared, [[_batches(circuit, squared, band) for band in bands] for bands in by_stack]
 
-    def batches(nodes: Sequence[int]) -> list[_Batch]:
-        groups = defaultdict(list)
-        for member, node in enumerate(nodes):
-            layer = folded.nodes[node].layer
-            assert layer is not None
-            operands, rows = zip(
-                *(places.get(i, (None, 0)) for i in squared.pairs[layer]), strict=True
-            )
-            columns = squared.columns[layer].tobytes() if layer in squared.columns else None
-            groups[operands, columns].append((layer, member, *rows))
-        return [
-            _Batch(found[0][0], operands, np.array(found).T[1:])
-            for (operands, _), found in groups.items()
+
+def _batches(circuit: Circuit, squared: Squared, layers: Sequence[int]) -> list[_Batch]:
+    """Group one band's layers by the stacks and rows that their two factors come from."""
+    places = layout_of(circuit).places
+    groups = defaultdict(list)
+    for member, layer in enumerate(layers):
+        factors = [
+            None if factor is None else places.get(factor) for factor in squared.pairs[layer]
         ]
-
-    bands = (zip(*stack.members, strict=True) for stack in folded.stacks)
-    return squared, [[batches(band) for band in each] for each in bands]
-
-
-def _places(circuit: Circuit) -> dict[int | None, tuple[_Operand, int]]:
-    """Where each layer's weight lies in a model's stacks."""
-    folded, places = fold(circuit), {}
-    for number, (members, shapes) in enumerate(folded.stacks):
-        start = 0
-        for shape, band in zip(shapes, zip(*members, strict=True), strict=True):
-            operand = _Operand(number, start, start + shape.width)
-            places |= {folded.nodes[node].layer: (operand, i) for i, node in enumerate(band)}
-            start = operand.stop
-    return places
+        operands = tuple(p and _Operand(p.stack, p.start, p.stop) for p in factors)
+        members = [place.member if place else 0 for place in factors]
+        columns = squared.columns[layer].tobytes() if layer in squared.columns else None
+        groups[operands, columns].append((layer, member, *members))
+    return [
+        _Batch(rows[0][0], operands, np.array(rows).T[1:]) for (operands, _), rows in groups.items()
+    ]

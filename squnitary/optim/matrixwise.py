@@ -1,41 +1,53 @@
-"""From a rule for single matrices in real form to an optimiser for any pytree of them."""
+"""From a rule for single planar matrices to an optimiser for any pytree of them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary.optim.stiefel import conjugate, from_wide, to_wide
+from squnitary import _planar, _xla
+from squnitary.optim.stiefel import from_wide, to_wide
 
 CHUNK_SIZE = 1 << 15  # entries that a CPU updates at once, so that they stay in cache
 
 
-class Matrixwise(optax.GradientTransformation):
-    """Keeps its rule in view, so that training can apply it to each matrix in passing."""
+class Matrixwise(optax.GradientTransformationExtraArgs):
+    """Exposes the per-matrix transformation, for fused updates."""
 
     rule: optax.GradientTransformation
 
 
-def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Apply `rule` to each leaf, as real arrays (…, parts, rows, columns) with rows ≤ columns.
+class MatrixwiseState(NamedTuple):
+    by_leaf: list[Any]  # the rule's state for each leaf of the weights
 
-    The parts are real and imaginary. The output of `jax.grad` is conjugated on the way in, so the
-    rule sees the direction of steepest ascent. It must treat each matrix on its own, as `tangent`,
-    `scale_by_matrix_rms`, `land` and optax's elementwise transformations do.
+
+def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """An optimiser that applies `rule` to each leaf of the weights.
+
+    Args:
+        rule: sees real arrays (…, parts, rows, columns) with rows ≤ columns, whose parts are real
+            and imaginary. The output of `jax.grad` is conjugated on the way in, so it sees the
+            direction of steepest ascent. It must treat each matrix on its own, as `tangent`,
+            `scale_by_matrix_rms`, `land` and optax's elementwise transformations do.
+
+    Its `init` raises ValueError for a leaf that is no real or complex matrix. Its `update` needs
+    the weights, and ignores extra arguments.
     """
 
-    def init(params: Any) -> Any:
-        return [rule.init(to_wide(_require_matrix(leaf))) for leaf in jax.tree.leaves(params)]
+    def init(params: Any) -> MatrixwiseState:
+        leaves = jax.tree.leaves(params)
+        return MatrixwiseState([rule.init(to_wide(_require_matrix(leaf))) for leaf in leaves])
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("Landing needs the weights: call update(grads, state, params).")
-        gradients, tree = jax.tree.flatten(updates)
-        leaves = zip(gradients, state, jax.tree.leaves(params), strict=True)
+        gradients, structure = jax.tree.flatten(updates)
+        leaves = zip(gradients, state.by_leaf, jax.tree.leaves(params), strict=True)
         results = [_in_chunks(rule, *leaf) for leaf in leaves]
-        return tree.unflatten([update for update, _ in results]), [state for _, state in results]
+        new_state = MatrixwiseState([own for _, own in results])
+        return structure.unflatten([own for own, _ in results]), new_state
 
     optimizer = Matrixwise(init, update)
     optimizer.rule = rule
@@ -43,29 +55,34 @@ def matrixwise(rule: optax.GradientTransformation) -> optax.GradientTransformati
 
 
 def _apply(rule: optax.GradientTransformation, gradient: Array, state: Any, weight: Array) -> Any:
-    update, state = rule.update(conjugate(to_wide(gradient)), state, to_wide(weight))
+    update, state = rule.update(_planar.conjugate(to_wide(gradient)), state, to_wide(weight))
     return from_wide(jnp.asarray(update), weight), state
 
 
 def _in_chunks(
     rule: optax.GradientTransformation, gradient: Array, state: Any, weight: Array
 ) -> Any:
-    if weight.ndim < 3 or weight.size <= 2 * CHUNK_SIZE or jax.default_backend() != "cpu":
+    if weight.ndim < 3 or weight.size <= 2 * CHUNK_SIZE or not _xla.runs_on_cpu():
         return _apply(rule, gradient, state, weight)
     steps = -(-len(weight) // max(2, CHUNK_SIZE // weight[0].size))
     size = -(-len(weight) // steps)
 
-    def advance(whole: Any, index: Array) -> tuple[Any, None]:
-        def take(array: Array, before: Array) -> Array:  # scalars, such as counts, advance once
+    def update_chunk(whole: Any, index: Array) -> tuple[Any, None]:
+        """`whole` is the gradient and the state. Each chunk of the gradient becomes its update."""
+
+        def take(array: Array, before: Array) -> Array:
+            # A scalar, such as a count, starts afresh for each chunk, so that it advances once.
             return jnp.asarray(array).at[index].get(mode="clip") if array.ndim else before
 
-        def put(array: Array, part: Array) -> Array:
-            return array.at[index].set(part, mode="drop") if array.ndim else part
+        def put(array: Array, chunk: Array) -> Array:
+            return array.at[index].set(chunk, mode="drop") if array.ndim else chunk
 
-        g, moments = jax.tree.map(take, whole, (gradient, state))
-        return jax.tree.map(put, whole, _apply(rule, g, moments, take(weight, weight))), None
+        own_gradient, own_state = jax.tree.map(take, whole, (gradient, state))
+        chunk = _apply(rule, own_gradient, own_state, take(weight, weight))
+        return jax.tree.map(put, whole, chunk), None
 
-    return jax.lax.scan(advance, (gradient, state), jnp.arange(steps * size).reshape(-1, size))[0]
+    indices = jnp.arange(steps * size).reshape(steps, size)
+    return jax.lax.scan(update_chunk, (gradient, state), indices)[0]
 
 
 def _require_matrix(leaf: Any) -> Array:

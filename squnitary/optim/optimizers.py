@@ -1,9 +1,12 @@
 """The optimisers, each a chain of `parts`. All take the output of `jax.grad` as it is."""
 
+from numbers import Real
+
 import jax
 import jax.numpy as jnp
 import optax
 
+from squnitary.optim.hyperparameters import checked
 from squnitary.optim.matrixwise import matrixwise
 from squnitary.optim.parts import land, retract, scale_by_matrix_rms, tangent
 
@@ -14,7 +17,7 @@ def landing(
     momentum: float = 0.0,
     attraction: float = 1.0,
     epsilon: float = 0.5,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Landing (Ablin, Vary, Gao and Absil, 2023): descend along the manifold and towards it.
 
         Λ = ½ (XX†G − XG†X) + λ (XX† − I) X          X ← X − ηΛ
@@ -36,12 +39,16 @@ def landing_pc(
     decay: float = 0.99,
     attraction: float = 1.0,
     epsilon: float = 0.5,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """`landing` with momentum, one scale for each matrix, and projection past `epsilon`.
 
-    Each matrix's tangent direction is divided by the running root mean square of its norm, whose
-    memory is `decay`. So `learning_rate` is about the Frobenius length of a step, whatever the
-    scale of the loss. Let it fall to zero: a constant rate keeps moving at the optimum.
+    Each matrix's tangent direction is divided by the running root mean square of its norm.
+
+    Args:
+        learning_rate: about the Frobenius length of a step, whatever the scale of the loss. Let it
+            fall to zero: a constant rate keeps moving at the optimum.
+        decay: the memory of the running mean square.
+        momentum, attraction, epsilon: as in `landing`.
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon)
     scale = scale_by_matrix_rms(decay)
@@ -50,18 +57,23 @@ def landing_pc(
 
 def retraction(
     learning_rate: optax.ScalarOrSchedule, *, momentum: float = 0.9, decay: float = 0.99
-) -> optax.GradientTransformation:
-    """The direction of `landing_pc`, with an exact projection after every step."""
-    scale, step = scale_by_matrix_rms(decay), retract(learning_rate)
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `landing_pc`, with its arguments, and a projection after every step."""
+    scale = scale_by_matrix_rms(decay)
+    step = retract(learning_rate)
     return matrixwise(optax.chain(_momentum(momentum), tangent(exact=False), scale, step))
 
 
-def conjugate() -> optax.GradientTransformation:
+def conjugate() -> optax.GradientTransformationExtraArgs:
     """Conjugate what `jax.grad` gives. Chain it before Adam and the like, not before Landing."""
-    return optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates))
+    stateless = optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates))
+    return optax.with_extra_args_support(stateless)
 
 
 def _momentum(decay: float) -> optax.GradientTransformation:
-    if not 0 <= decay < 1:
-        raise ValueError(f"momentum must be at least 0 and below 1, not {decay}.")
-    return optax.ema(decay, debias=False) if decay else optax.identity()
+    # Only a plain zero drops the running mean. An array may be traced next time, and the state
+    # must keep its structure.
+    if isinstance(decay, Real) and decay == 0:
+        return optax.identity()
+    decay = checked("momentum", decay, lambda value: 0 <= value < 1, "at least 0 and below 1")
+    return optax.ema(decay, debias=False)

@@ -1,7 +1,7 @@
 """The steps of Landing, as optax transformations to chain inside `matrixwise`.
 
-Each treats every matrix on its own, and sees it in the real form (…, parts, rows, columns). The
-order is: any elementwise transformations, `tangent`, perhaps `scale_by_matrix_rms`, and `land`.
+Each treats every matrix on its own, and sees it planar, (…, parts, rows, columns). The order is:
+any elementwise transformations, `tangent`, perhaps `scale_by_matrix_rms`, and `land`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary.optim.stiefel import dagger, excess, gram, inner, norm, project_wide, times
+from squnitary._planar import dagger, gram, product
+from squnitary.optim.hyperparameters import as_real, checked
+from squnitary.optim.stiefel import excess, inner, norm, project_planar
 
 
 class RmsState(NamedTuple):
@@ -36,40 +38,54 @@ class Direction(NamedTuple):
 def tangent(*, exact: bool = True) -> optax.GradientTransformation:
     """G ↦ ½ (XX†G − XG†X), the part of a direction that leaves XX† unchanged to first order.
 
-    Without `exact` it is ½ (G − XG† (2I − XX†) X), which is the same on the manifold, tangent up
-    to ‖XX† − I‖² near it, and saves two of a step's five large products.
+    Args:
+        exact: False gives ½ (G − XG† (2I − XX†) X), which is the same on the manifold, tangent up
+            to ‖XX† − I‖² near it, and saves two of a step's five large products.
     """
 
-    def along(g: Array, x: Array) -> Direction:
-        b, e = gram(x, g), excess(x)
-        if exact:
-            formed = (g + times(e, g) - times(b, x)) / 2
-            return Direction(formed, jnp.zeros_like(b), norm(formed))
-        c, whole = b - times(b, e), inner(g, g)
-        squared = whole + inner(c, c + times(c, e) - 2 * dagger(b))
-        squared = jnp.maximum(squared, 16 * jnp.finfo(g.dtype).eps * whole)  # what rounding leaves
-        length = jnp.sqrt(jnp.where(jnp.isnan(squared), jnp.inf, squared))
-        return Direction(g / 2, -c / 2, length / 2)
+    def exact_direction(gradient: Array, x: Array) -> Direction:
+        overlap = gram(x, gradient)
+        formed = (gradient + product(excess(x), gradient) - product(overlap, x)) / 2
+        return Direction(formed, jnp.zeros_like(overlap), norm(formed))
 
-    return optax.stateless(along)  # pyright: ignore[reportArgumentType]
+    def near_direction(gradient: Array, x: Array) -> Direction:
+        overlap = gram(x, gradient)
+        drift = excess(x)
+        mix = overlap - product(overlap, drift)
+        # ‖G − mix · X‖², from small matrices alone. Where G is nearly normal it cancels, down to
+        # what rounding leaves.
+        whole = inner(gradient, gradient)
+        squared = whole + inner(mix, mix + product(mix, drift) - 2 * dagger(overlap))
+        squared = jnp.maximum(squared, 16 * jnp.finfo(x.dtype).eps * whole)
+        length = jnp.sqrt(jnp.where(jnp.isnan(squared), jnp.inf, squared))  # NaN is an overflow
+        return Direction(gradient / 2, -mix / 2, length / 2)
+
+    direction: Any = exact_direction if exact else near_direction
+    return optax.stateless(direction)
 
 
 def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
     """Divide each matrix's tangent direction by the running root mean square of its length.
 
     One number per matrix keeps a tangent direction tangent, which Adam's scale per entry does not.
+
+    Args:
+        decay: the memory of the running mean.
     """
+    decay = as_real(decay)
 
     def init(params: Any) -> RmsState:
-        return RmsState(jnp.zeros((), jnp.int32), _per_matrix(params))
+        return RmsState(jnp.zeros((), jnp.int32), _zero_for_each_matrix(params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RmsState]:
-        (free, mix, length), steps = updates, optax.safe_increment(state.steps)
+        free, mix, length = updates
+        steps = optax.safe_increment(state.steps)
         info = jnp.finfo(length.dtype)
-        share = jnp.asarray((1 - decay) / (1 - decay**steps), length.dtype)
-        squares = state.squares + share * (jnp.minimum(length**2, info.max / 2) - state.squares)
+        # With this weight for the newest value, the mean has no bias towards its start at zero.
+        newest = jnp.asarray((1 - decay) / (1 - decay**steps), length.dtype)
+        squares = state.squares + newest * (jnp.minimum(length**2, info.max / 2) - state.squares)
         factor = jax.lax.rsqrt(jnp.maximum(squares, info.tiny))
-        scaled = Direction(_each(factor) * free, _each(factor) * mix, factor * length)
+        scaled = Direction(_as_matrix(factor) * free, _as_matrix(factor) * mix, factor * length)
         return scaled, RmsState(steps, squares)
 
     return optax.GradientTransformation(init, update)
@@ -84,74 +100,94 @@ def land(
 ) -> optax.GradientTransformation:
     """T ↦ −η (T + λ (XX† − I) X) for a tangent T, with η cut to the safe step.
 
-    The safe step keeps d = ‖XX† − I‖ below `epsilon`; with a T that is only nearly tangent, it may
-    overshoot. A matrix that starts further away ignores T: it is projected, or without `project` it
-    only moves towards the manifold.
+    Args:
+        learning_rate: η.
+        attraction: λ.
+        epsilon: the safe step keeps d = ‖XX† − I‖ below this. With a T that is only nearly
+            tangent, it may overshoot.
+        project: a matrix that starts further away ignores T, and is projected. With False it only
+            moves towards the manifold.
+
+    Raises:
+        ValueError: unless attraction > 0 and 0 < epsilon < 1.
     """
-    if not (attraction > 0 and 0 < epsilon < 1):
-        raise ValueError(
-            f"Landing needs attraction > 0 and 0 < epsilon < 1, not {attraction} and {epsilon}."
-        )
+    attraction = checked("attraction", attraction, lambda value: value > 0, "positive")
+    epsilon = checked("epsilon", epsilon, lambda value: 0 < value < 1, "between 0 and 1")
 
     def step(direction: Direction, x: Array, rate: Array) -> tuple[Array, Array]:
-        free, mix, length = direction
-        e = excess(x)
-        d = norm(e)
-        # The two terms are orthogonal, and the second is no longer than λd √(1 + d).
-        g = jnp.sqrt(length**2 + (attraction * d) ** 2 * (1 + d) + jnp.finfo(d.dtype).tiny)
-        slack = attraction * d * (1 - d) / g
-        safe = (slack + jnp.sqrt(jnp.maximum(slack**2 + epsilon - d, 0))) / g
-        rate = _each(jnp.minimum(jnp.minimum(rate, 1 / (2 * attraction)), safe))
-        far = ~(d <= epsilon * 1.001)  # a safe step may end on the boundary, give or take rounding
-        mix = jnp.where(_each(far), e / _each(2 + 2 * d), rate * (mix + attraction * e))
-        update = times(-mix, x) - jnp.where(_each(far), 0, rate) * free
-        if project:
-            near = update
-            update = jax.lax.cond(
-                far.any(), lambda: jnp.where(_each(far), project_wide(x) - x, near), lambda: near
-            )
-        return update, d
+        drift = excess(x)
+        d = norm(drift)
+        safe_rate = _safe_rate(direction.length, d, attraction, epsilon)
+        rate = _as_matrix(jnp.minimum(rate, safe_rate).astype(x.dtype))
+        # A safe step may end on the boundary, give or take rounding.
+        is_far = _as_matrix(~(d <= epsilon * 1.001))
+        mix = rate * (direction.mix + attraction * drift)
+        mix = jnp.where(is_far, drift / _as_matrix(2 + 2 * d), mix).astype(x.dtype)
+        update = product(-mix, x) - jnp.where(is_far, 0, rate) * direction.free
+        if not project:
+            return update, d
 
-    return _stepping(learning_rate, step)
+        def with_projections() -> Array:
+            return jnp.where(is_far, project_planar(x) - x, update)
+
+        return jax.lax.cond(is_far.any(), with_projections, lambda: update), d
+
+    return _with_rate(learning_rate, step)
 
 
 def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """T ↦ the update that takes X to the semi-unitary matrix nearest X − ηT."""
 
     def step(direction: Direction, x: Array, rate: Array) -> tuple[Array, Array]:
-        moved = x - rate * (direction.free + times(direction.mix, x))
-        return project_wide(moved) - x, norm(excess(x))
+        moved = x - rate * (direction.free + product(direction.mix, x))
+        return project_planar(moved) - x, norm(excess(x))
 
-    return _stepping(learning_rate, step)
+    return _with_rate(learning_rate, step)
 
 
 def distance(state: optax.OptState) -> Array:
-    """The largest ‖XX† − I‖ that the last step saw, from any state that holds a Landing state."""
+    """The largest ‖XX† − I‖ that the last step saw, a scalar.
+
+    Args:
+        state: any optax state that holds one of Landing's. Otherwise this raises ValueError.
+    """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, LandState))
-    found = jax.tree.leaves([node.distance for node in nodes if isinstance(node, LandState)])
-    if not found:
+    distances = jax.tree.leaves([node.distance for node in nodes if isinstance(node, LandState)])
+    if not distances:
         raise ValueError("This state comes from no Landing optimiser, so it holds no distance.")
-    return jnp.stack([distances.max() for distances in found]).max()
+    return jnp.stack([each.max() for each in distances]).max()
 
 
-def _stepping(
+def _safe_rate(length: Array, d: Array, attraction: Any, epsilon: Any) -> Array:
+    """The largest η that keeps a matrix at distance d within `epsilon` of the manifold."""
+    # The field's two terms are orthogonal, and the second is no longer than λd √(1 + d).
+    field = jnp.sqrt(length**2 + (attraction * d) ** 2 * (1 + d) + jnp.finfo(d.dtype).tiny)
+    slack = attraction * d * (1 - d) / field
+    rate = (slack + jnp.sqrt(jnp.maximum(slack**2 + epsilon - d, 0))) / field
+    return jnp.minimum(rate, 1 / (2 * attraction))
+
+
+def _with_rate(
     learning_rate: optax.ScalarOrSchedule,
     step: Callable[[Direction, Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformation:
+    """`step(direction, x, rate)` gives the update and the distance."""
+
     def init(params: Any) -> LandState:
-        return LandState(jnp.zeros((), jnp.int32), _per_matrix(params))
+        return LandState(jnp.zeros((), jnp.int32), _zero_for_each_matrix(params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, LandState]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
-        updates, d = step(updates, params, jnp.asarray(rate, params.dtype))
+        updates, d = step(updates, params, jnp.asarray(as_real(rate), params.dtype))
         return updates, LandState(optax.safe_increment(state.steps), d)
 
     return optax.GradientTransformation(init, update)
 
 
-def _per_matrix(x: Array) -> Array:
+def _zero_for_each_matrix(x: Array) -> Array:
     return jnp.zeros(x.shape[:-3], x.dtype)
 
 
-def _each(numbers: Array) -> Array:
+def _as_matrix(numbers: Array) -> Array:
+    """One number for each matrix, ready to broadcast against them."""
     return numbers[..., None, None, None]

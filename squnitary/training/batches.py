@@ -36,12 +36,13 @@ def fill(groups: Sequence[Rows], steps: int, size: int, spare: Rows, dtype: np.d
 
 
 def round_up(rows: int, devices: int) -> int:
+    """The least number of rows that is aligned, and that the devices can divide."""
     multiple = math.lcm(ALIGNMENT, devices)
     return -(-rows // multiple) * multiple
 
 
 class Batches:
-    """The steps of an epoch. Each takes an equal share of the complete and the incomplete rows."""
+    """The steps of an epoch. Each takes an equal part of the complete and the incomplete rows."""
 
     def __init__(
         self, strata: Strata, batch_size: int, *, parameters: int, devices: int, dtype: np.dtype
@@ -53,9 +54,11 @@ class Batches:
         complete_edges = edges * len(strata.complete) // len(strata)
         self._edges = (complete_edges, edges - complete_edges)
         self.sizes = [round_up(int(np.diff(edges).max()), devices) for edges in self._edges]
-        rows, variables = sum(self.sizes), strata.complete.source.shape[1]
-        limits = MAX_DISPATCH_VALUES // (rows * variables), MAX_DISPATCH_WORK // (rows * parameters)
-        self.per_dispatch = max(1, min(self.steps, MAX_DISPATCH_STEPS, *limits))
+        rows = sum(self.sizes)
+        most_by_values = MAX_DISPATCH_VALUES // (rows * strata.complete.source.shape[1])
+        most_by_work = MAX_DISPATCH_WORK // (rows * parameters)
+        most = min(self.steps, MAX_DISPATCH_STEPS, most_by_values, most_by_work)
+        self.per_dispatch = max(1, most)
 
     def shuffle(self, rng: np.random.Generator) -> list[Rows]:
         return [rows[rng.permutation(len(rows))] for rows in self._strata]

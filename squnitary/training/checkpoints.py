@@ -1,14 +1,11 @@
-"""One `.npz` file from which training goes on exactly as it would have, on any devices.
+"""One file from which training goes on exactly as it would have, on any devices.
 
-It holds a JSON header and the arrays of the training state: the unprojected weights, the
-optimiser's state and the best model so far, all in the folded layout and without spare matrices.
-The texts that identify a run are part of the format: a later release must write the same ones.
+It is an archive like a model file, and docs/files.md describes it. The texts that identify a run
+are part of the format: a later release must write the same ones.
 """
 
-import dataclasses
 import hashlib
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +14,13 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from squnitary.files import replacing
-from squnitary.models import Mixture, Model
-from squnitary.training import defaults
-from squnitary.training.devices import Devices, fetch
+from squnitary._compiler.parallel.devices import Devices, fetch
+from squnitary.models import Mixture, Model, archive, records
+from squnitary.training import checkpoint_arrays, checkpoint_format_1, defaults
 from squnitary.training.history import History
 
-FORMAT = "squnitary checkpoint"
-VERSION = 1
+FORMAT = archive.Format(header_entry="checkpoint", version=2)
+_FINGERPRINT_WEIGHTS = 64
 
 
 class Position(msgspec.Struct):
@@ -37,116 +33,125 @@ class Position(msgspec.Struct):
     cpu_seconds: float = 0.0
 
 
-class _Stamp(msgspec.Struct):
-    format: str
-    version: int
-
-
-class _Header(_Stamp):
+class _Header(msgspec.Struct):
     identity: dict[str, str]
-    start: list[float]
+    start: list[float]  # a fingerprint of the model that `fit` was given
     position: Position
 
 
 class Checkpoint:
-    """The file of one run. `identity` describes its settings and data, `model` is the one given,
-    and `shapes` is the training state of that model on one device.
+    """The file of one run.
+
+    `identity` describes its settings and data, `model` is the one given, and `shapes` is the
+    training state of that model on one device.
     """
 
     def __init__(
         self, path: Path, identity: dict[str, str], model: Any, shapes: Any, devices: Devices
     ) -> None:
-        self.path, self._devices = path, devices
-        self._shapes = jax.tree.leaves(jax.eval_shape(_without_keys, shapes))
-        layout = _hash([(leaf.shape, str(leaf.dtype)) for leaf in self._shapes])
+        self.path = path
+        self._devices = devices
+        self._model = model
+        self._settings = identity
+        self._shapes = jax.eval_shape(_without_keys, shapes)
+        sizes = [sum(map(len, pieces)) for pieces in self._entries(self._blank_state())]
         self._identity = {
             "model": _describe(model),
             **identity,
-            "layout of the optimiser's state": layout,
+            "size of the optimiser's state": f"{sum(sizes)} bytes in {len(sizes)} arrays",
         }
-        self._start = _glimpse(model)
+        self._start = _weight_fingerprint(model)
         self._due = time.monotonic() + defaults.CHECKPOINT_SECONDS
         path.parent.mkdir(parents=True, exist_ok=True)
+
+    def exists(self) -> bool:
+        exists = self.path.exists()
+        if self._devices.agree(exists) != exists:
+            raise ValueError(f"Only some processes see {self.path}. Put it in a shared folder.")
+        return exists
 
     def is_due(self) -> bool:
         return self._devices.agree(time.monotonic() >= self._due)
 
     def save(self, position: Position, state: Any) -> None:
         began = time.monotonic()
-        leaves = zip(jax.tree.leaves(_without_keys(state)), self._shapes, strict=True)
-        arrays: dict[str, Any] = {
-            f"state_{i}": fetch(leaf, like.shape) for i, (leaf, like) in enumerate(leaves)
-        }
+        on_host = jax.tree.map(
+            lambda a, like: fetch(a, like.shape), _without_keys(state), self._shapes
+        )
         if self._devices.leads:
-            header = _Header(FORMAT, VERSION, self._identity, self._start, position)
-            arrays["header"] = np.frombuffer(msgspec.json.encode(header), np.uint8)
-            with replacing(self.path) as temporary, open(temporary, "wb") as file:
-                np.savez(file, allow_pickle=False, **arrays)
+            entries = enumerate(self._entries(on_host))
+            arrays = {f"state_{number}": np.concatenate(pieces) for number, pieces in entries}
+            header = msgspec.to_builtins(_Header(self._identity, self._start, position))
+            archive.write(self.path, header, arrays, FORMAT)
         took = time.monotonic() - began
-        self._due = began + max(defaults.CHECKPOINT_SECONDS, took / defaults.CHECKPOINT_SHARE)
-
-    def exists(self) -> bool:
-        found = self.path.exists()
-        if self._devices.agree(found) != found:
-            raise ValueError(f"Only some processes see {self.path}. Put it in a shared folder.")
-        return found
+        self._due = began + max(defaults.CHECKPOINT_SECONDS, took / defaults.CHECKPOINT_FRACTION)
 
     def load(self, fresh: Any) -> tuple[Position, Any]:
         """The saved position and state. `fresh` is a new state, placed on this run's devices."""
-        self._refuse_another_run(header := self._header())
-        leaves, structure = jax.tree.flatten(fresh)
-        restored = [self._restore(i, leaf) for i, leaf in enumerate(leaves)]
-        return header.position, structure.unflatten(restored)
+        is_format_1 = checkpoint_format_1.is_format_1(self.path)
+        try:
+            position, state = self._read_format_1() if is_format_1 else self._read()
+        except (archive.NewerFormatError, _AnotherRunError):
+            raise
+        except (*checkpoint_format_1.UNREADABLE, msgspec.ValidationError) as error:
+            raise ValueError(
+                f"{self.path} is damaged, or is not a squnitary checkpoint. "
+                "Choose another path, or delete the file to start again."
+            ) from error
+        return position, jax.tree.map(self._place, fresh, state)
 
-    def _restore(self, index: int, fresh: jax.Array) -> jax.Array:
-        # NumPy stores types that it does not know, such as bfloat16, as plain bytes.
-        values = self._read(f"state_{index}").view(self._shapes[index].dtype)
+    def _read(self) -> tuple[Position, Any]:
+        with archive.opened(self.path, FORMAT) as file:
+            header = msgspec.convert(file.header(), _Header)
+            self._require_same_run(header, self._identity, self._start)
+            state = self._blank_state()
+            for number, pieces in enumerate(self._entries(state)):
+                ends = np.cumsum([len(piece) for piece in pieces])
+                stored = file.array(f"state_{number}", "uint8", int(ends[-1]))
+                for piece, end in zip(pieces, ends, strict=True):
+                    piece[:] = stored[end - len(piece) : end]
+        return header.position, state
+
+    def _read_format_1(self) -> tuple[Position, Any]:
+        optimizer = self._settings["optimizer"]
+        header = msgspec.convert(checkpoint_format_1.read_header(self.path), _Header)
+        identity = self._settings | checkpoint_format_1.identity(
+            self._model, self._shapes, optimizer
+        )
+        self._require_same_run(
+            header, identity, checkpoint_format_1.weight_fingerprint(self._model)
+        )
+        return header.position, checkpoint_format_1.read_state(self.path, self._shapes, optimizer)
+
+    def _require_same_run(self, header: _Header, identity: dict[str, str], start: Any) -> None:
+        differences = [
+            f"its {name} is {header.identity.get(name)}, not {value}"
+            for name, value in identity.items()
+            if header.identity.get(name) != value
+        ]
+        if not differences and not np.allclose(header.start, start, atol=1e-3):
+            differences.append("it started from other weights")
+        if differences:
+            raise _AnotherRunError(
+                f"{self.path} is the checkpoint of another run: {differences[0]}. "
+                "Choose another path, or delete the file to start again."
+            )
+
+    def _blank_state(self) -> Any:
+        return jax.tree.map(lambda like: np.empty(like.shape, like.dtype), self._shapes)
+
+    def _entries(self, state: Any) -> Any:
+        return checkpoint_arrays.entries(state, self._model)
+
+    def _place(self, fresh: jax.Array, values: np.ndarray) -> jax.Array:
         array = self._devices.refill(_without_keys(fresh), values)
         if _is_key(fresh):
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))
         return array
 
-    def _read(self, name: str) -> np.ndarray:
-        try:
-            with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as entry:
-                return np.lib.format.read_array(entry, allow_pickle=False)
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError):
-            raise self._unreadable() from None
 
-    def _header(self) -> _Header:
-        text = self._read("header").tobytes()
-        try:
-            stamp = msgspec.json.decode(text, type=_Stamp)
-            if stamp.format != FORMAT:
-                raise self._unreadable()
-            if stamp.version == VERSION:
-                return msgspec.json.decode(text, type=_Header)
-        except msgspec.DecodeError:
-            raise self._unreadable() from None
-        raise ValueError(
-            f"{self.path} has checkpoint format {stamp.version}, and this squnitary reads format "
-            f"{VERSION}. Resume it with the release that wrote it."
-        )
-
-    def _unreadable(self) -> ValueError:
-        return ValueError(
-            f"{self.path} is damaged, or is not a squnitary checkpoint. "
-            "Choose another path, or delete the file to start again."
-        )
-
-    def _refuse_another_run(self, header: _Header) -> None:
-        differences = [
-            f"its {name} is {header.identity.get(name)}, not {value}"
-            for name, value in self._identity.items()
-            if header.identity.get(name) != value
-        ]
-        if not differences and not np.allclose(header.start, self._start, atol=1e-3):
-            differences.append("it started from other weights")
-        if differences:
-            raise ValueError(
-                f"{self.path} is the checkpoint of another run: {differences[0]}. "
-                "Choose another path, or delete the file to start again."
-            )
+class _AnotherRunError(ValueError):
+    pass
 
 
 def _is_key(leaf: jax.Array) -> bool:
@@ -160,16 +165,15 @@ def _without_keys(tree: Any) -> Any:
 def _describe(model: Model | Mixture) -> str:
     if isinstance(model, Mixture):
         return " + ".join(map(_describe, model.components))
-    bases = {one: _hash([type(one).__name__, dataclasses.astuple(one)]) for one in set(model.bases)}  # type: ignore
-    digest = _hash([model.circuit.layers, [bases[one] for one in model.bases], model.unitary])
+    text = msgspec.json.encode([records.identify_circuit(model.circuit), model.unitary])
+    digest = hashlib.sha256(text).hexdigest()[:16]
     return f"{model.num_parameters} parameters in {np.dtype(model.dtype)} with hash {digest}"
 
 
-def _glimpse(model: Any) -> list[float]:
+def _weight_fingerprint(model: Model | Mixture) -> list[float]:
     """A few weights. Unlike a hash, they still match after another machine's rounding."""
-    flat: list[Any] = [np.ravel(np.asarray(weight)) for weight in jax.tree.leaves(model)]
-    return [float(value) for row in flat for value in row[:: len(row) // 16 + 1].real]
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model)]
+    matrices = checkpoint_arrays.matrices_of(model)
+    chosen = matrices[:: len(matrices) // _FINGERPRINT_WEIGHTS + 1]
+    entries = [leaves[matrix.leaf][matrix.member].ravel() for matrix in chosen]
+    return [float(own[index].real) for own in entries for index in (0, len(own) // 2)]

@@ -6,7 +6,7 @@ import numpy as np
 
 # The peak of the schedule below, for each named optimiser.
 LEARNING_RATES = {"landing_pc": 0.1, "landing": 0.05, "retraction": 0.1, "adam": 0.01}
-WARMUP_SHARE = 0.02
+WARMUP_FRACTION = 0.02
 CLIP = 4.0
 
 BATCH_SIZE = 256
@@ -15,16 +15,16 @@ MIN_EPOCHS = 5
 MAX_EPOCHS = 100
 PATIENCE = 20
 
-VALIDATION_SHARE = 0.1
+VALIDATION_FRACTION = 0.1
 MAX_VALIDATION_ROWS = 5000
 
 # Samples of the training rows: one is scored after every epoch, one goes to `initialize`.
 SCORED_ROWS = 1024
 START_VALUES = 2**25
 
-# A checkpoint waits for this long, and for long enough that saving takes this share of the time.
+# A checkpoint waits for this long, and for long enough that saving takes this much of the time.
 CHECKPOINT_SECONDS = 1.0
-CHECKPOINT_SHARE = 0.02
+CHECKPOINT_FRACTION = 0.02
 
 
 def optimizers(unitary: bool) -> tuple[str, ...]:
@@ -38,10 +38,10 @@ def epochs(steps_per_epoch: int) -> int:
 
 
 def schedule(steps: np.ndarray, total: int) -> np.ndarray:
-    """The share of the peak learning rate: a short linear rise, then a linear fall to zero."""
-    return np.minimum((steps + 1) / (WARMUP_SHARE * total + 1), 1) * (1 - steps / total)
+    """The fraction of the peak learning rate: a short linear rise, then a linear fall to zero."""
+    return np.minimum((steps + 1) / (WARMUP_FRACTION * total + 1), 1) * (1 - steps / total)
 
 
 def validation_rows(rows: int) -> int:
     """How many of the training rows to hold out."""
-    return min(int(VALIDATION_SHARE * rows), MAX_VALIDATION_ROWS)
+    return min(int(VALIDATION_FRACTION * rows), MAX_VALIDATION_ROWS)

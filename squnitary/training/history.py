@@ -36,6 +36,7 @@ class History:
 
     @property
     def best(self) -> Epoch:
+        """The epoch whose model `fit` returned."""
         return self.epochs[self.best_epoch]
 
     @property
@@ -70,7 +71,8 @@ class Diverged(FloatingPointError):
 
     def __init__(self, message: str, model: Model | Mixture, history: History) -> None:
         super().__init__(message, model, history)
-        self.model, self.history = model, history
+        self.model = model
+        self.history = history
 
     def __str__(self) -> str:
         return self.args[0]

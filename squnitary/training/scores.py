@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from squnitary._compiler.parallel import cores
+from squnitary._compiler.parallel.devices import Devices
+from squnitary._compiler.queries.loss import loss_sums
 from squnitary.models import Mixture, Model
 from squnitary.training.batches import Batch, fill, round_up
-from squnitary.training.devices import Devices
 from squnitary.training.rows import Rows, Strata, stratify
 
-COMPLETE_ROWS = 256  # per call
-INCOMPLETE_ROWS = 64
+BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +43,7 @@ class Score:
         return self.total / max(self.values, 1) / math.log(2) if self.rows else math.inf
 
     def beats(self, other: "Score") -> bool:
+        """Whether it has fewer impossible rows, or as many and a lower loss."""
         return (self.impossible, self.nats) < (other.impossible, other.nats)
 
     def __repr__(self) -> str:
@@ -52,7 +54,16 @@ class Score:
 
 
 def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Score:
-    """The score of the projected model on `data`, (rows, variables). NaN marks a missing value."""
+    """The score of the projected model, in bounded memory.
+
+    Args:
+        model: a `Model` or a `Mixture`.
+        data: (rows, variables), possibly memory-mapped. NaN marks a missing value.
+        mesh: devices to use, as in `fit`.
+
+    Raises:
+        ValueError: for a bad value, with its row.
+    """
     devices = Devices.of(mesh)
     strata = stratify(Rows.of(data, "the data"), model)
     return score_strata(projected(devices, devices.put_model(model)), strata, devices)
@@ -61,13 +72,16 @@ def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Sco
 def score_strata(model: Model | Mixture, strata: Strata, devices: Devices) -> Score:
     """As `score`, for checked rows and a model that is already projected and on the devices."""
     sums = np.zeros(4)
-    for rows, size, holes in [
-        (strata.complete, COMPLETE_ROWS, False),
-        (strata.incomplete, INCOMPLETE_ROWS, True),
-    ]:
-        for block in rows.blocks(size):
-            batch = fill([block], 1, round_up(size, devices.rows), block[:1], real_dtype(model))
-            sums += jax.device_get(_sums(holes, model, devices.put_rows(batch)))
+    for rows, has_holes in [(strata.complete, False), (strata.incomplete, True)]:
+
+        def block_sums(block: Rows, has_holes: bool = has_holes) -> Any:
+            size = round_up(BLOCK_ROWS, devices.rows)
+            batch = fill([block], 1, size, block[:1], real_dtype(model))
+            return jax.device_get(_sums(devices, has_holes, model, devices.put_rows(batch)))
+
+        threads = cores.available_cores() if devices.mesh is None else 1
+        for each in cores.in_threads(block_sums, rows.blocks(BLOCK_ROWS), threads):
+            sums += each
     return Score(float(sums[0]), *map(int, sums[1:]))
 
 
@@ -81,11 +95,15 @@ def projected(devices: Devices, model: Any) -> Any:
     return devices.constrain(jax.tree.map(jnp.copy, model.project()), model)
 
 
-@partial(jax.jit, static_argnums=0)
-def _sums(holes: bool, model: Any, batch: Batch) -> tuple[jax.Array, ...]:
-    x, counted = batch.x[0], batch.counted[0]
-    log_p = model.log_marginal(x) if holes else model.log_prob(x)
-    zero = counted & jnp.isneginf(log_p)
-    kept = counted & ~zero
-    values = kept[:, None] & ~jnp.isnan(x)
-    return -jnp.where(kept, log_p, 0).sum(), kept.sum(), values.sum(), zero.sum()
+@partial(jax.jit, static_argnums=(0, 1))
+def _sums(devices: Devices, has_holes: bool, model: Any, batch: Batch) -> tuple[jax.Array, ...]:
+    """The fields of a `Score`."""
+    x = batch.x[0]
+    counted = batch.counted[0]
+    if has_holes:
+        log_p = devices.on_own_rows(type(model).log_marginal, model, x)
+    else:
+        log_p = model.log_prob(x)
+    total, possible, impossible = loss_sums(log_p, counted)
+    is_scored = (counted & ~jnp.isneginf(log_p))[:, None] & ~jnp.isnan(x)
+    return total, possible, is_scored.sum(), impossible

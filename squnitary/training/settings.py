@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
 import jax
 import numpy as np
 import optax
 
+from squnitary._checks import is_integer, require_integer
 from squnitary.training import defaults
 
 
@@ -29,6 +30,7 @@ class Settings:
         return self.epochs * self.steps_per_epoch
 
     def rates(self, steps: np.ndarray) -> np.ndarray:
+        """The learning rate at each of these steps."""
         if callable(self.learning_rate):
             return np.asarray(jax.vmap(self.learning_rate)(steps), float)
         return self.learning_rate * defaults.schedule(steps, max(self.steps, 1))
@@ -53,7 +55,7 @@ class Settings:
 
 
 def seed_of(key: jax.Array | None) -> tuple[int, ...]:
-    if isinstance(key, Integral):
+    if is_integer(key):
         raise TypeError(f"key must be a JAX key, such as jax.random.key({key}).")
     words = jax.random.bits(jax.random.key(0) if key is None else key, (2,), "uint32")
     return tuple(np.asarray(words).tolist())
@@ -72,12 +74,13 @@ def resolve(
     initialize: Any,
     seed: tuple[int, ...],
 ) -> Settings:
-    _require_count("batch_size", batch_size, 1)
+    """Check the options of `fit`, and fill in the defaults for this many training rows."""
+    require_integer("batch_size", batch_size, 1)
     steps_per_epoch = math.ceil(rows / batch_size)
     epochs = defaults.epochs(steps_per_epoch) if epochs is None else epochs
-    _require_count("epochs", epochs, 0)
+    require_integer("epochs", epochs, 0)
     if patience is not None:
-        _require_count("patience", patience, 1)
+        require_integer("patience", patience, 1)
     if clip is not None and not (isinstance(clip, Real) and float(clip) >= 1):
         raise ValueError(f"clip must be a number of at least 1, or None, not {clip!r}.")
     if initialize not in (True, False, "auto"):
@@ -113,8 +116,3 @@ def _learning_rate(rate: Any, optimizer: Any) -> Any:
     if callable(rate) or (isinstance(rate, Real) and 0 < float(rate) < math.inf):
         return rate
     raise ValueError(f"learning_rate must be a positive number or a schedule, not {rate!r}.")
-
-
-def _require_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -7,7 +7,15 @@ import zoo
 
 import squnitary as sq
 
-QUERIES = ("log_prob", "log_norm", "log_marginal", "posterior", "sample", "complete")
+QUERIES = (
+    "log_prob",
+    "log_norm",
+    "log_marginal",
+    "posterior",
+    "sample",
+    "complete",
+    "leave_one_out",
+)
 
 
 @zoo.each("tree", "hadamard", "free", "u2", "by hand", "curves")
@@ -20,7 +28,7 @@ def test_every_plan_prints(model):
         assert loops and all("→" in line for line in loops)
         assert total.startswith("total: ") and plan.flops > 0 and plan.bytes > 0
     assert str(model.plan) == str(model.explain("log_prob"))
-    assert model.plan._repr_svg_().startswith("<svg")
+    assert not hasattr(model.plan, "_repr_svg_")  # so a notebook shows the loops
 
 
 def test_a_shared_mask_prunes_the_plan():
@@ -31,6 +39,27 @@ def test_a_shared_mask_prunes_the_plan():
     assert half.flops < 0.6 * model.plan.flops < 0.1 * model.explain("log_marginal").flops
     assert model.explain("log_marginal", top | True).flops == model.plan.flops
     assert "190 pruned" in str(model.explain("log_marginal", top & False))
+
+
+def test_a_plan_counts_the_work_that_each_rows_mask_needs():
+    model = sq.compile(sq.regions.balanced_tree(4), sq.Categorical(3), width=3)
+
+    def flops(*masks):
+        return model.explain("log_marginal", np.array(masks, bool)).flops
+
+    vector, root_vector = 8 * 3 * 9, 8 * 9
+    one_sided = 3 * (8 * 9 + 3 * (4 * 3 + 8 * 3))
+    root_one_sided, root_general = 8 * 9 + 3 * (4 * 3 + 8), 9 * (4 * 3 + 8 * 3 + 8)
+    masks = [1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 1, 1], [0, 1, 1, 0]
+    expected = [
+        2 * vector + root_vector,
+        0,
+        one_sided + vector + root_one_sided,
+        2 * one_sided + root_general,
+    ]
+    assert [flops(mask) for mask in masks] == expected
+    assert flops(*masks) == sum(expected)
+    assert model.explain("posterior", np.array(masks, bool)).batch == 4
 
 
 def test_flops_count_the_weights_of_the_sums():
@@ -44,8 +73,8 @@ def test_a_bad_request_for_a_plan_is_named():
         model.explain("map")
     with pytest.raises(ValueError, match="at least one row"):
         model.explain("sample", batch=0)
-    with pytest.raises(ValueError, match="Only the plan of log_marginal"):
-        model.explain("posterior", np.ones(4, bool))
+    with pytest.raises(ValueError, match="Only the plans of log_marginal"):
+        model.explain("sample", np.ones(4, bool))
 
 
 @pytest.mark.parametrize("graph", [sq.regions.chain, sq.regions.balanced_tree])

@@ -8,8 +8,8 @@ import structured
 import zoo
 
 import squnitary as sq
+from squnitary._compiler.parallel import rows as pieces
 from squnitary.circuit import Input
-from squnitary.models import request
 
 
 def by_enumeration(model, row):
@@ -101,7 +101,7 @@ def test_blocks_of_rows_keep_their_order_and_their_gradients(model):
 
 @zoo.each("tree")
 def test_a_large_batch_runs_in_chunks_from_a_memory_map(model, monkeypatch, tmp_path):
-    monkeypatch.setattr(request, "CHUNK_VALUES", 1024)
+    monkeypatch.setattr(pieces, "PIECE_VALUES", 1024)
     x, expected = zoo.every_marginal(model)
     order = np.random.default_rng(0).integers(0, len(x), 768)
     np.save(tmp_path / "x.npy", x[order])

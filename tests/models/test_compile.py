@@ -17,10 +17,10 @@ CHAIN, BINARY = sq.regions.chain(3), sq.Categorical(2)
 def test_the_frontend_and_the_plans_need_no_jax():
     code = """
 import sys, numpy, squnitary as sq
-from squnitary._compiler.lower.plans import Machine, lower
+from squnitary._compiler.lower import division, folds, padding, plans, status, tape
 circuit = sq.circuit.build(sq.regions.multi_split(2, 2), sq.Hermite(4), width=2)
 print(sq.check(circuit), sq.bases.check_orthonormal(sq.Legendre(4)))
-print(lower(circuit, "complete", 8, Machine()))
+print(tape.record(folds.fold(padding.padded(circuit))))
 assert "jax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
@@ -58,7 +58,10 @@ def test_bad_arguments_are_named():
         (lambda: sq.compile(circuit, width=2), "its own bases and widths"),
         (lambda: sq.compile(circuit, dtype="int32"), "cannot be int32"),
         (lambda: sq.compile(circuit, dtype="complex128"), "64-bit mode"),
-        (lambda: make(circuit, weights | {0: np.eye(3)}), r"layer 0 should have shape \(2, 2\)"),
+        (
+            lambda: make(circuit, weights | {0: np.eye(3)}),
+            r"Layer 0 needs a weight of shape \(2, 2\)",
+        ),
         (lambda: make(circuit, weights, dtype="float32"), "do not fit the real dtype"),
     ]:
         with pytest.raises(ValueError, match=message):

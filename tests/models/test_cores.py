@@ -10,21 +10,22 @@ import pytest
 import zoo
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from squnitary.models import answers, cores
+from squnitary._compiler.parallel import cores, rows
+from squnitary._compiler.queries import marginal
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Three cores that take any work. Lists each program's rows, and if the caller started it."""
-    found, query, caller = [], answers.log_marginal, threading.current_thread()
+    found, query, caller = [], marginal.log_marginal, threading.current_thread()
 
     def recording(model, part, **options):
         found.append((len(part.x), threading.current_thread() is caller))
         return query(model, part, **options)
 
-    monkeypatch.setattr(answers, "log_marginal", recording)
+    monkeypatch.setattr(marginal, "log_marginal", recording)
     monkeypatch.setattr(joblib, "cpu_count", lambda: 3)
-    monkeypatch.setattr(cores, "MIN_WORK", 1)
+    monkeypatch.setattr(rows, "MIN_WORK", 1)
     return found
 
 
@@ -38,7 +39,7 @@ def some_marginals(model, count):
 def test_uneven_runs_of_rows_keep_their_order_masks_and_precision(model, calls):
     x, expected = some_marginals(model, 200)
     zoo.assert_close(model, model.log_marginal(np.nan_to_num(x), ~np.isnan(x)), expected)
-    assert calls == [(67, False)] * 3
+    assert calls == [(96, False)] * 3
 
 
 @zoo.each("real")
@@ -52,13 +53,13 @@ def test_bounds_for_each_row_and_for_all_rows_go_with_them(model, calls):
 @zoo.each("real")
 def test_few_traced_or_sharded_rows_are_one_program(model, calls):
     x, expected = some_marginals(model, 200)
-    rows = NamedSharding(Mesh(jax.devices()[:2], "rows"), PartitionSpec("rows"))
-    assert jax.eval_shape(model.log_marginal, x[:127]).shape == (127,)
+    by_rows = NamedSharding(Mesh(jax.devices()[:2], "rows"), PartitionSpec("rows"))
+    assert jax.eval_shape(model.log_marginal, x[:63]).shape == (63,)
     assert jax.eval_shape(model.log_marginal, x).shape == (200,)
     assert jax.eval_shape(lambda m: m.log_marginal(x), model).shape == (200,)
-    zoo.assert_close(model, model.log_marginal(x[:127]), expected[:127])
-    zoo.assert_close(model, model.log_marginal(jax.device_put(x, rows)), expected)
-    assert calls == [(127, True), (200, True), (200, True), (127, True), (200, True)]
+    zoo.assert_close(model, model.log_marginal(x[:63]), expected[:63])
+    zoo.assert_close(model, model.log_marginal(jax.device_put(x, by_rows)), expected)
+    assert calls == [(63, True), (200, True), (200, True), (64, True), (200, True)]
 
 
 @zoo.each("real")
@@ -66,3 +67,33 @@ def test_the_answer_lies_on_the_callers_default_device(model, calls):
     with jax.default_device(jax.devices()[1]):
         found = model.log_marginal(some_marginals(model, 200)[0])
     assert found.devices() == {jax.devices()[1]} and len(calls) == 3
+
+
+@zoo.each("real")
+def test_concrete_arguments_inside_a_trace_are_one_program(model, calls):
+    x, expected = some_marginals(model, 200)
+    zoo.assert_close(model, jax.jit(lambda: model.log_marginal(x))(), expected)
+    assert calls == [(200, True)]
+
+
+@zoo.each("real")
+def test_draws_do_not_depend_on_the_number_of_cores(model, calls, monkeypatch):
+    key = jax.random.key(0)
+    on_three = model.sample(key, 250)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
+    np.testing.assert_array_equal(model.sample(key, 96), on_three[:96])
+
+
+def test_threads_are_bounded_and_an_accelerator_gets_one(monkeypatch):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1000)
+    assert cores.available_cores() == cores.MAX_THREADS
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert cores.available_cores() == 1
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert cores.available_cores() == cores.MAX_THREADS
+
+
+def test_a_thousand_batch_sizes_take_few_standard_sizes_and_little_padding():
+    sizes = {count: rows.standard_size(count) for count in range(1, 1001)}
+    assert len(set(sizes.values())) <= 14
+    assert all(count <= size <= max(8 + count, 1.5 * count) for count, size in sizes.items())

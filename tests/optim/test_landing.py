@@ -1,5 +1,7 @@
 """The optimisers, away from circuits, on problems whose optimum is known."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,9 @@ import pytest
 
 import squnitary as sq
 from squnitary import optim
+from squnitary.optim.adam import adam
+from squnitary.optim.padded import keeping_zero_rows
+from squnitary.optim.stiefel import project
 
 OPTIMISERS = [sq.landing, sq.landing_pc, optim.retraction]
 
@@ -177,3 +182,45 @@ def test_the_first_step_of_landing_pc_is_tangent_and_as_long_as_the_learning_rat
     along = np.asarray(update) + 0.01 * (x @ dagger(x) - np.eye(3)) @ x
     assert np.linalg.norm(along) == pytest.approx(0.01, rel=1e-4)
     assert np.linalg.norm(along @ dagger(x) + x @ dagger(along)) < 0.02 * drift(x) ** 2
+
+
+def test_planar_adam_takes_the_steps_of_optax():
+    start = {"tall": gaussian(0, 2, 5, 3), "real": gaussian(1, 2, 4, real=True)}
+    schedule = optax.linear_schedule(0.1, 0.01, 20)
+
+    def loss(params):
+        return misfit(params["tall"] ** 2, 1j) + misfit(params["real"], 2)
+
+    ours, _ = minimise(adam(schedule), loss, start, 20)
+    theirs, _ = minimise(optax.chain(optim.conjugate(), optax.adam(schedule)), loss, start, 20)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), ours, theirs)
+
+
+def test_a_padded_matrix_moves_as_it_would_without_the_padding():
+    x, target = polar(gaussian(0, 2, 5)), gaussian(1, 2, 5)
+    plain, _ = minimise(sq.landing_pc(0.1), lambda x: misfit(x, target), x, 10)
+    optimizer = keeping_zero_rows(sq.landing_pc(0.1))
+    padded, _ = minimise(optimizer, lambda x: misfit(x[:2, :5], target), np.pad(x, (0, 2)), 10)
+    np.testing.assert_allclose(padded, np.pad(plain, (0, 2)), atol=1e-5)
+
+
+@pytest.mark.parametrize("make", OPTIMISERS)
+def test_hyperparameters_can_be_injected_and_extra_arguments_are_ignored(make):
+    x, gradient = polar(gaussian(0, 3, 6)), gaussian(1, 3, 6)
+    plain = make(0.05, momentum=0.5)
+    expected, _ = plain.update(gradient, plain.init(x), x, value=1.0)
+    injected = optax.inject_hyperparams(make)(learning_rate=0.2, momentum=0.5)
+    state = injected.init(x)
+    state.hyperparams["learning_rate"] /= 4
+    update, after = jax.jit(injected.update)(gradient, state, x)
+    np.testing.assert_allclose(update, expected, atol=1e-6)
+    assert jax.tree.structure(after) == jax.tree.structure(state)
+
+
+@pytest.mark.parametrize(("shape", "drift"), [((2, 3, 5), 0), ((4, 2), 0), ((3, 3), 0.3)])
+def test_the_projection_has_its_gradient_also_at_unitary_weights(x64, shape, drift):
+    x = polar(gaussian(0, *shape).astype(complex)) + drift * gaussian(1, *shape)
+    target, direction = gaussian(2, *shape), gaussian(3, *shape).astype(complex)
+    gradient = jax.grad(lambda x: (project(x) * target).real.sum())(x)
+    ends = [(polar(x + step * direction) * target).real.sum() for step in (1e-6, -1e-6)]
+    assert (gradient * direction).real.sum() == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6)

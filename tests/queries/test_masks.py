@@ -19,23 +19,22 @@ def test_unobserved_values_are_ignored(model):
 
 
 @zoo.each("tree")
-def test_one_compilation_serves_all_masks_per_row(model, caplog):
-    x, _ = zoo.every_marginal(model)
-    x, p = np.nan_to_num(x), oracle.joint(model)
-    masks = np.random.default_rng(0).random((4, *x.shape)) < [
-        [[0.5]],
-        [[0.2]],
-        [[0.8]],
-        [[0]],
-    ] * np.ones((4, 1, 1))
-    model.log_marginal(x, masks[0])
+def test_one_compilation_serves_all_masks_and_many_batch_sizes(model, caplog):
+    x = np.nan_to_num(zoo.every_marginal(model)[0])
+    p = oracle.joint(model)
+    uniform = np.random.default_rng(0).random(x.shape)
+    per_row = [uniform < fraction for fraction in (0.5, 0.2, 0.8, 0)]
+    shared = [np.array(mask, bool) for mask in np.ndindex(2, 2, 2, 2)][:-1]
+    cases = [(x, mask) for mask in per_row + shared] + [(x[:n], per_row[0][:n]) for n in (129, 170)]
+    model.log_marginal(x, per_row[0])
+    model.log_marginal(x, shared[1])
     with jax.log_compiles():
-        found = [model.log_marginal(x, mask) for mask in masks[1:]]
+        answers = [model.log_marginal(*case) for case in cases]
         assert not caplog.records
         jax.jit(lambda a: a + 1)(1)
         assert caplog.records
-    for logs, mask in zip(found, masks[1:], strict=True):
-        zoo.assert_close(model, logs, np.log(oracle.marginals(p, x, mask)))
+    for logs, case in zip(answers, cases, strict=True):
+        zoo.assert_close(model, logs, np.log(oracle.marginals(p, *case)))
 
 
 @zoo.each("tree", "free", "mixture")

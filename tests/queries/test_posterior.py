@@ -1,9 +1,12 @@
 """What a posterior offers for a discrete variable."""
 
+import jax
 import numpy as np
 import oracle
 import pytest
 import zoo
+
+import squnitary as sq
 
 
 @pytest.fixture
@@ -58,3 +61,12 @@ def test_bad_arguments_are_named(model, pair):
     np.testing.assert_array_equal(posterior[-3].probs, pair[0].probs)
     with pytest.raises(IndexError, match="no variable 4"):
         posterior[4]
+
+
+def test_moments_of_many_rows_are_found_in_blocks():
+    model = sq.compile(sq.regions.chain(2), sq.Legendre(32), width=32)
+    x = jax.ShapeDtypeStruct((20_000, 2), np.float32)
+    conditional = jax.eval_shape(lambda m, x: m.posterior(x)[0], model, x)
+    memory = jax.jit(lambda c: c.mean()).lower(conditional).compile().memory_analysis()
+    # Cutting the environments into blocks copies them twice. All rows' masses would take 2.6 GB.
+    assert memory.temp_size_in_bytes < 2.5 * memory.argument_size_in_bytes < 2**28

@@ -5,10 +5,11 @@ import pytest
 from scipy import stats
 
 import squnitary as sq
+from squnitary._compiler.lower.padding import uniform
 from squnitary.tables import TableWarning
 from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.fitting import padding
-from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.learning import fit_table
 from squnitary.tables.fitting.rows import Rows
 
@@ -71,13 +72,14 @@ def test_padding_changes_no_probability_and_training_keeps_it_empty():
                 values[index] = w.pop(0) @ (a[:, None] * b).reshape(-1, len(grid))
         return np.abs(values[len(layers) - 1][0]) ** 2
 
-    padded, kernels = padding.pad(narrow, padding.uniform(wide.circuit)), Kernels(masked=False)
+    padded = padding.pad(narrow, uniform(wide.circuit))
+    steps = ComponentSteps(masked=False)
     rows = np.r_[grid, np.tile([[np.nan, 4, np.nan]], (300, 1))].astype(np.float32)
     expected = np.r_[dense(narrow), [dense(narrow)[grid[:, 1] == 4].sum()] * 300]
-    np.testing.assert_allclose(np.exp(kernels.score(padded, rows)), expected, atol=1e-6)
+    np.testing.assert_allclose(np.exp(steps.score(padded, rows)), expected, atol=1e-6)
 
-    batches = np.tile(grid[7], (40 * kernels.batch, 1))
-    trained = kernels.descend(padded, batches, np.linspace(0.1, 0, 40), np.random.default_rng(0))
+    batches = np.tile(grid[7], (40, steps.batch, 1))
+    trained = steps.descend(padded, batches, np.linspace(0.1, 0, 40))
     for before, after in zip(*map(jax.tree.leaves, (padded, trained)), strict=True):
         np.testing.assert_array_equal(before == 0, after == 0)
     assert dense(trained)[7] > 0.9

@@ -18,6 +18,13 @@ def model():
 
 
 @pytest.fixture(scope="session")
+def free():
+    """Its inputs are taller than they are wide."""
+    graph = sq.regions.balanced_tree(4)
+    return sq.compile(graph, sq.Categorical(3), width=4, product="hadamard", unitary=False)
+
+
+@pytest.fixture(scope="session")
 def states():
     return np.array(list(itertools.product(range(3), repeat=4)))
 
@@ -65,7 +72,7 @@ def interrupt(monkeypatch, fit):
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(defaults, "CHECKPOINT_SECONDS", 0)
-            patch.setattr(defaults, "CHECKPOINT_SHARE", np.inf)
+            patch.setattr(defaults, "CHECKPOINT_FRACTION", np.inf)
             patch.setattr(run.Run, "_dispatch", dispatch_or_stop)
             fit(**options)
 

@@ -9,8 +9,9 @@ import pytest
 import squnitary as sq
 from squnitary.training import checkpoints, run
 
-# `interrupt(3)`, which stops within the second epoch. Never rewrite it: all releases resume it.
-KEPT = Path(__file__).with_name("version_1.npz")
+# Each is from `interrupt(3)`, which stops within the second epoch. Never rewrite one: all releases
+# resume them.
+KEPT = ["version_1.npz", "version_1_adam.npz", "version_2.npz", "version_2_adam.npz"]
 
 
 def assert_same(result, expected):
@@ -32,19 +33,31 @@ def test_a_finished_run_takes_no_more_steps(fit, tmp_path, monkeypatch):
     assert_same(fit(checkpoint=tmp_path / "c.npz"), first)
 
 
-def test_a_checkpoint_of_format_1_resumes_where_it_stopped(fit, tmp_path, monkeypatch):
-    expected, steps, dispatch = fit(), [], run.Run._dispatch
+@pytest.mark.parametrize("name", KEPT)
+def test_a_kept_checkpoint_resumes_where_it_stopped(fit, model, free, tmp_path, monkeypatch, name):
+    start = free if "adam" in name else model
+    expected = fit(start)
+    steps = []
+    dispatch = run.Run._dispatch
 
     def counting(self, shuffled, taken):
         steps.extend(taken)
         dispatch(self, shuffled, taken)
 
     monkeypatch.setattr(run.Run, "_dispatch", counting)
-    model, history = fit(checkpoint=shutil.copy(KEPT, tmp_path))
+    model, history = fit(start, checkpoint=shutil.copy(Path(__file__).with_name(name), tmp_path))
     assert steps == [*range(16, 19), *range(19)]
     np.testing.assert_allclose(history.validation, expected[1].validation, rtol=1e-4)
     for weight, other in zip(model.weights, expected[0].weights, strict=True):
         np.testing.assert_allclose(weight, other, atol=1e-3)
+
+
+def test_a_checkpoint_holds_the_weights_in_layer_order(fit, tmp_path):
+    trained, _ = fit(checkpoint=tmp_path / "c.npz", validation=False)
+    with np.load(tmp_path / "c.npz", allow_pickle=False) as file:
+        best = file["state_2"].view(np.complex64)
+    by_layer = [weight.ravel() for weight in trained.layer_weights().values()]
+    np.testing.assert_array_equal(best, np.concatenate(by_layer))
 
 
 def test_an_optimiser_of_the_users_resumes_with_its_random_key(fit, interrupt, tmp_path):
@@ -79,9 +92,9 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(fit, model, rows, tmp
 def test_damaged_foreign_and_newer_files_are_named(fit, model, tmp_path, monkeypatch):
     path = tmp_path / "c.npz"
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "VERSION", 99)
+        patch.setattr(checkpoints, "FORMAT", checkpoints.FORMAT._replace(version=99))
         fit(checkpoint=path)
-    with pytest.raises(ValueError, match="format 99"):
+    with pytest.raises(ValueError, match="newer squnitary: it has format version 99"):
         fit(checkpoint=path)
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(ValueError, match="damaged, or is not a squnitary checkpoint"):

@@ -51,15 +51,14 @@ def test_without_validation_the_last_model_is_returned(fit, rows):
     assert score(trained, rows[:600]).nats == pytest.approx(history.train[-1])
 
 
-def test_auto_keeps_a_trained_model(fit):
-    trained, first = fit(epochs=10)
-    _, kept = fit(trained, initialize="auto", epochs=0)
+def test_auto_keeps_a_trained_model_and_restarts_a_random_one(fit, model):
+    trained, first = fit(epochs=30, initialize=True, validation=False)
     _, restarted = fit(trained, initialize=True, epochs=0)
-    assert restarted.start == "initialized"
-    assert kept.start == (
-        "given" if first.best.train.beats(restarted.best.train) else "initialized"
-    )
-    assert kept.train[0] == pytest.approx(min(first.best.train.nats, restarted.train[0]), rel=1e-5)
+    assert first.train[-1] < restarted.train[0] - 0.02
+    _, kept = fit(trained, initialize="auto", epochs=0)
+    assert kept.start == "given"
+    assert kept.train[0] == pytest.approx(first.train[-1], rel=1e-5)
+    assert fit(model, initialize="auto", epochs=0)[1].start == "initialized"
 
 
 def test_the_key_decides_the_run_and_the_given_model_survives(fit, model):
@@ -132,9 +131,7 @@ def test_a_diverging_run_raises_with_the_last_good_model(fit, rows):
     assert score(raised.value.model, rows[600:]).nats == pytest.approx(expected, rel=1e-5)
 
 
-def test_free_complex_weights_train_with_adam(fit, states, truth):
-    graph, key = sq.regions.balanced_tree(4), jax.random.key(0)
-    free = sq.compile(graph, sq.Categorical(3), width=4, product="hadamard", unitary=False, key=key)
+def test_free_complex_weights_train_with_adam(fit, free, states, truth):
     p = probabilities(fit(free, epochs=20)[0], states)
     assert divergence(truth, p / p.sum()) < 0.15
 

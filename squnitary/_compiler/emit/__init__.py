@@ -1,5 +1,12 @@
 """Emitting: plans become JAX computations.
 
-`sweep` runs a plan's loops, forwards and backwards, in one of two arithmetics: `vectors` for
-amplitudes and `densities` for anything integrated. `sampler` runs the instruction tape.
+`sweep` runs the loops of a schedule, forwards and backwards, in any `arithmetic.Arithmetic`:
+
+    vectors        ℓ(x), for complete rows
+    grams          ∫ ℓℓ†, for the norm
+    normalised     both at once, to train free weights
+    marginals      for each row and node a vector, a matrix or nothing, as its mask asks
+    environments   marginals, with a backward pass that finds each variable's distribution
+
+`sampler` runs the instruction tape.
 """

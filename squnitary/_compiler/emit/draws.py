@@ -1,108 +1,143 @@
-"""The sampler's steps at one node. Vectors are planar, with a single lane."""
+"""The sampler's steps at one node. Vectors are planar with a single lane, and weights complex."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit import inverse, planar, vectors
-from squnitary._compiler.emit.densities import Density
-from squnitary._compiler.emit.evidence import Evidence, grid
-from squnitary._compiler.lower.nodes import Term
-from squnitary.bases import Basis, Categorical
-from squnitary.optim.stiefel import block
+from squnitary import _planar
+from squnitary._compiler.emit import inverse, matrices
+from squnitary._compiler.emit.evidence import Evidence, grid, scaled_quadrature
+from squnitary._compiler.emit.scaled import Scaled, common_exponent, power_of_two
+from squnitary._compiler.emit.vectors import Vectors
+from squnitary._compiler.lower.nodes import Term, is_one_hot
+from squnitary.bases import Basis
 
 
 def pull(weight: Array, v: Array) -> Array:
     """Wᵀv."""
-    return planar.apply(block(planar.split(weight.mT)), v)
+    return _planar.product(_planar.split(weight.mT), v)
 
 
-def value(basis: Basis, coefficients: Array, known: Evidence, share: Array) -> tuple[Array, Array]:
-    """A draw from |cᵀφ(x)|² within the variable's bounds, and whether there was any mass."""
+def value(basis: Basis, coefficients: Array, known: Evidence, level: Array) -> tuple[Array, Array]:
+    """The quantile of |cᵀφ(x)|² within the variable's bounds, and whether there was any mass."""
     points = grid(basis, known)
     amplitudes = coefficients
-    if not isinstance(basis, Categorical):
-        c = planar.join(coefficients)[0]
-        functions = basis.functions(points.nodes).astype(c.dtype)
+    weights = points.weights
+    if not is_one_hot(basis):
+        joined = _planar.join(coefficients)[0]
+        functions, weights, _ = scaled_quadrature(basis, points)
+        functions = functions.astype(joined.dtype)
         if len(functions) == 1:
-            amplitudes = planar.split(planar.matmul(functions, c))
+            amplitudes = _planar.split(_planar.matmul(functions, joined))
         else:
-            amplitudes = planar.split(planar.einsum("bgm,mb->gb", functions, c)[None])
-    masses = sum(jnp.square(part) for part in amplitudes[0]) * points.weights.T
-    possible = planar.matmul(jnp.ones(len(masses), masses.dtype), masses) > 0
-    return inverse.quantile(points, masses, share), possible
+            amplitudes = _planar.split(_planar.einsum("bgm,mb->gb", functions, joined)[None])
+    masses = _squared_modulus(amplitudes) * weights.T
+    is_possible = _sum_of_planes(masses) > 0
+    return inverse.quantile(points, masses, level), is_possible
 
 
 def down(
-    terms: list[tuple[Term, Array]],
-    v: Array,
-    integrals: list[tuple[Density, Array]] | None,
-    share: Array,
+    terms: list[tuple[Term, Array]], v: Array, integrals: list[Scaled] | None, level: Array
 ) -> list[Array]:
-    """Choose one column of one term. Gives each term's left v, which is zero unless chosen."""
-    tables, masses = [], []
+    """Choose one column of one term. Gives each term's left v, which is zero unless chosen.
+
+    `integrals` has the packed matrices (rows or 1, width, width) of the operands, left and right
+    in turn. None stands for identities.
+    """
+    tables = []
+    masses = []
     for number, (term, weight) in enumerate(terms):
-        u = pull(weight, v)
         if integrals is None:
-            table, mass = _columns(term, u)
+            table, mass = _columns(term, pull(weight, v))
         else:
-            (left, _), (right, _) = integrals[2 * number : 2 * number + 2]
-            table, mass = _weighted_columns(term, u, left.matrix, right.matrix)
+            left, right = integrals[2 * number : 2 * number + 2]
+            table, mass = _weighted_columns(term, pull(weight, v), left.value, right.value)
         tables.append(table)
         masses.append(mass)
     if integrals is not None and len(terms) > 1:
-        exponents = [a[1] + b[1] for a, b in zip(integrals[::2], integrals[1::2], strict=True)]
-        top = vectors.common_exponent([mass.max(0) for mass in masses], [2 * e for e in exponents])
-        factors = (planar.power_of_two(2 * e - top, v.dtype) for e in exponents)
-        masses = [mass * factor for mass, factor in zip(masses, factors, strict=True)]
-    index, _ = inverse.pick(jnp.concatenate(masses), share)
+        masses = _on_one_scale(masses, integrals)
+    index, _ = inverse.pick(jnp.concatenate(masses), level)
     columns = []
     for table, mass in zip(tables, masses, strict=True):
-        if table.ndim == 4:  # the diagonal of a Hadamard product
-            columns.append(table * (jnp.arange(len(mass))[:, None] == index))
-        else:
-            at = jnp.clip(index, 0, len(mass) - 1)[None, None, None, None]
-            column = jnp.take_along_axis(table, at, axis=3, mode="promise_in_bounds")[:, :, :, 0]
-            columns.append(column * ((index >= 0) & (index < len(mass))))
+        columns.append(_column(table, index))
         index -= len(mass)
     return columns
 
 
-def across(term: Term, weight: Array, v: Array, left: Array) -> Array:
+def across(term: Term, weight: Array, v: Array, left: Array, on_cpu: bool) -> Array:
     """The right operand's v, once the left one's ℓ is known."""
     left = left[:, :, : term.left]
     if term.product == "hadamard":
-        return planar.times(pull(weight, v), left)
-    return vectors.term("kronecker", planar.split(weight.reshape(1, -1, term.right).mT), v, left)
+        return _planar.multiply(pull(weight, v), left)
+    # Σ v[k] ℓ[i] W[k, i, j] is itself a sum over the Kronecker product of v and ℓ.
+    regrouped = _planar.split(weight.reshape(1, -1, term.right).mT)
+    return Vectors().term(term, regrouped, v, left, on_cpu)
 
 
-def _columns(term: Term, u: Array) -> tuple[Array, Array]:
+def _squared_modulus(vector: Array) -> Array:
+    """(width, rows)."""
+    first, *others = map(jnp.square, jnp.unstack(vector[0]))
+    return sum(others, first)
+
+
+def _sum_of_planes(planes: Array) -> Array:
+    """`planes.sum(0)` as a product, since XLA's CPU backend is slow to reduce a leading axis."""
+    ones = jnp.ones(len(planes), planes.dtype)
+    return _planar.matmul(ones, planes.reshape(len(planes), -1)).reshape(planes.shape[1:])
+
+
+def _columns(term: Term, pulled: Array) -> tuple[Array, Array]:
+    """The columns of U = Wᵀv, and their squared lengths. A Hadamard product's U is a diagonal."""
     if term.product == "hadamard":
-        return u, sum(jnp.square(u[0, part]) for part in range(u.shape[1]))  # type: ignore
-    table = u.reshape(1, -1, term.left, term.right, u.shape[-1])
-    planes = u.reshape(-1, term.right, u.shape[-1])
-    return table, sum(jnp.square(planes[n]) for n in range(len(planes)))  # type: ignore
+        return pulled, _squared_modulus(pulled)
+    rows = pulled.shape[-1]
+    table = pulled.reshape(1, -1, term.left, term.right, rows)
+    return table, _sum_of_planes(jnp.square(pulled).reshape(-1, term.right, rows))
 
 
-def _weighted_columns(term: Term, u: Array, left: Array, right: Array) -> tuple[Array, Array]:
+def _column(table: Array, index: Array) -> Array:
+    """Each row's column of `_columns`' table, or zero if its index is another term's."""
+    if table.ndim == 4:
+        return table * (jnp.arange(table.shape[2])[:, None] == index)
+    count = table.shape[3]
+    clipped = jnp.clip(index, 0, count - 1)[None, None, None, None]
+    column = jnp.take_along_axis(table, clipped, axis=3, mode="promise_in_bounds")[:, :, :, 0]
+    return column * ((index >= 0) & (index < count))
+
+
+def _on_one_scale(masses: list[Array], integrals: list[Scaled]) -> list[Array]:
+    pairs = zip(integrals[::2], integrals[1::2], strict=True)
+    exponents = [2 * (left.exponent + right.exponent) for left, right in pairs]
+    largest = common_exponent([mass.max(0) for mass in masses], exponents)
+    return [
+        mass * power_of_two(exponent - largest, mass.dtype)
+        for mass, exponent in zip(masses, exponents, strict=True)
+    ]
+
+
+def _weighted_columns(term: Term, pulled: Array, left: Array, right: Array) -> tuple[Array, Array]:
     """With right = LL†, the columns c of UL and their masses cᵀ · left · c̄."""
-    rows, factor = planar.join(u)[0].T, _factor(right)
+    parts = pulled.shape[1]
+    rows = _planar.join(pulled)[0].T
+    factor = _factor(_planar.join(matrices.unpack(right, parts)))
     if term.product == "hadamard":
         columns = rows[:, :, None] * factor
     else:
-        columns = planar.matmul(rows.reshape(len(rows), term.left, term.right), factor)
-    masses = (columns * planar.matmul(left, columns.conj())).real.sum(1)
-    return planar.split(columns.transpose(1, 2, 0)[None]), jnp.maximum(masses, 0).T
+        columns = _planar.matmul(rows.reshape(len(rows), term.left, term.right), factor)
+    left = _planar.join(matrices.unpack(left, parts))
+    masses = (columns * _planar.matmul(left, columns.conj())).real.sum(1)
+    table = jnp.moveaxis(_planar.split(columns), 0, -1)[None]
+    return table, jnp.maximum(masses, 0).T
 
 
-def _factor(matrices: Array) -> Array:
+def _factor(hermitian: Array) -> Array:
     """L with LL† = R, by Cholesky with pivoting, since R has rank 1 where nothing is missing."""
-    rows = jnp.arange(len(matrices))
+    rows = jnp.arange(len(hermitian))
 
     def diagonal(rest: Array) -> Array:
         return jnp.diagonal(rest, axis1=1, axis2=2).real
 
-    negligible = 4 * jnp.finfo(matrices.dtype).eps * diagonal(matrices).max(1)
+    negligible = 4 * jnp.finfo(hermitian.dtype).eps * diagonal(hermitian).max(1)
 
     def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
         index = diagonal(rest).argmax(1)
@@ -111,5 +146,5 @@ def _factor(matrices: Array) -> Array:
         column = rest[rows, :, index] * scale[:, None]
         return rest - column[:, :, None] * column[:, None].conj(), column
 
-    _, columns = jax.lax.scan(eliminate, matrices, length=matrices.shape[-1])
+    _, columns = jax.lax.scan(eliminate, hermitian, length=hermitian.shape[-1])
     return columns.transpose(1, 2, 0)

@@ -6,91 +6,90 @@ and a backward sweep finds the coefficients.
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit import draws, planar, sweep
+from squnitary import _planar
+from squnitary._compiler.emit import draws, slopes, sweep
+from squnitary._compiler.emit.arithmetic import Backward, Given
 from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.slots import Slots, start
-from squnitary._compiler.lower.nodes import InputShape
-from squnitary._compiler.lower.plans import Plan
+from squnitary._compiler.emit.steps import Tables
 from squnitary._compiler.lower.schedule import Sweep
-from squnitary.bases import Basis
 from squnitary.circuit.properties import witnesses
-from squnitary.optim.stiefel import conjugate
+
+
+class Redrawn(NamedTuple):
+    vector: Array  # the sum's new ℓ
+    witness: Array  # (rows,)
+    value: Array  # (rows,)
+    changed: Array  # (rows,)
 
 
 def redraw(
-    plan: Plan, weights: list[Array], node: Array, v: Array, drawn: Array, free: Array, share: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The node's new ℓ, and for each row the witness, its value and whether it changed."""
-    assert plan.vectors is not None
-    vectors, folded = plan.vectors, plan.folded
-    by_layer = witnesses(folded.circuit)
-    sums = {n: by_layer[s.layer] for n, s in enumerate(folded.nodes) if s.layer in by_layer}
-    table = np.zeros((len(sums), len(drawn)), bool)
-    for row, variables in zip(table, sums.values(), strict=True):
-        row[list(variables)] = True
-    number = jnp.searchsorted(jnp.array(list(sums)), node)
-    candidates = jnp.asarray(table)[number][:, None] & free
+    vectors: Sweep,
+    weights: list[Array],
+    node: Array,
+    v: Array,
+    drawn: Array,
+    free: Array,
+    level: Array,
+) -> Redrawn:
+    """At the sum `node`, for the values `drawn` so far (variables, rows)."""
+    can_witness, slot, width = _describe_sum(vectors, node)
+    candidates = can_witness[:, None] & free
     witness = candidates.argmax(0).astype(jnp.int32)
-    slot = jnp.array([vectors.slots[n] for n in sums])[number]
-    width = jnp.array([folded.widths[n] for n in sums])[number]
 
-    def evaluate(values: Array) -> Slots:
-        return sweep.run(vectors, weights, Evidence(values), start(vectors, weights[0].dtype))
-
-    slots = evaluate(drawn)
-    seed = conjugate(v)[0]
-    seeds = {
-        w: jnp.zeros_like(values).at[slot].set(seed[:, :w] * (width == w), mode="drop")
-        for w, values in slots.values.items()
-    }
-    *_, cotangents = sweep.backward(vectors, weights, Evidence(drawn), slots, seeds)
-    value, changed = jnp.zeros_like(share), jnp.zeros(len(share), bool)
-    for basis, coefficients in _coefficients(vectors, weights, slots, cotangents, witness).items():
-        draw, possible = draws.value(basis, coefficients, Evidence(share), share)
-        value, changed = jnp.where(possible, draw, value), changed | possible
+    given = Given(Evidence(drawn))
+    slots = sweep.forward(vectors, weights, given)
+    seeds = _seeds(slots, slot, width, _planar.conjugate(v)[0])
+    cotangents = sweep.cotangents(vectors, weights, given, Backward(slots, seeds, None, None))
+    cotangents = slopes.with_exponents(cotangents, slots)
+    folds_by_basis = defaultdict(list)
+    for fold in slopes.input_folds(vectors):
+        folds_by_basis[fold.shape.basis].append(fold)
+    value = jnp.zeros_like(level)
+    changed = jnp.zeros(len(level), bool)
+    for basis, folds in folds_by_basis.items():
+        # In a row whose witness has another basis, the coefficients are zero.
+        coefficients = slopes.coefficients_by_row(folds, weights, cotangents, witness)
+        draw, is_possible = draws.value(basis, coefficients, Evidence(level), level)
+        value = jnp.where(is_possible, draw, value)
+        changed |= is_possible
     changed &= candidates.any(0)
 
-    slots = evaluate(
-        jnp.where(changed & (jnp.arange(len(drawn))[:, None] == witness), value, drawn)
-    )
-    result = jnp.zeros_like(v)
-    for w, values in slots.values.items():
-        result = result.at[0, :, :w].add(jnp.where(width == w, values[slot], 0))
-    return result, witness, value, changed
+    is_witness = jnp.arange(len(drawn))[:, None] == witness
+    given = Given(Evidence(jnp.where(changed & is_witness, value, drawn)))
+    vector = jnp.zeros_like(v)
+    for size, table in sweep.forward(vectors, weights, given).items():
+        vector = vector.at[0, :, :size].add(jnp.where(width == size, table.value[slot], 0))
+    return Redrawn(vector, witness, value, changed)
 
 
-def _coefficients(
-    vectors: Sweep, weights: list[Array], slots: Slots, cotangents: dict[int, Array], witness: Array
-) -> dict[Basis, Array]:
-    """c with vᵀℓ = cᵀφ(witness), in each basis. It is zero in rows whose witness has another."""
-    folded, rows = vectors.folded, jnp.arange(len(witness))[:, None]
-    parts = defaultdict(list)
-    for weight, (shape, sources) in zip(weights, folded.folds, strict=True):
-        if not isinstance(shape, InputShape):
-            continue
-        for source in sources:
-            table = np.zeros((2, folded.circuit.num_variables, len(source.starts)), np.int32)
-            for n, node in enumerate(source.nodes):
-                at = (slice(None), folded.nodes[node].variable, n % len(source.starts))
-                table[at] = vectors.slots[node], folded.places[node][1]
-            slot, index = jnp.asarray(table)[:, witness]  # (rows, layers); slot 0 where none
-            pulled = cotangents[shape.width][slot, :, :, rows] * (slot > 0)[:, :, None, None]
-            exponent = slots.exponents[shape.width][slot, rows]
-            gradient = planar.join(pulled.transpose(0, 2, 1, 3)).conj()
-            parts[shape.basis].append(
-                (gradient, jnp.where(slot > 0, exponent, 2**30), weight[index])
-            )
-    found = {}
-    for basis, layers in parts.items():
-        least = jnp.concatenate([exponent for _, exponent, _ in layers], 1).min(1, keepdims=True)
-        total = sum(
-            planar.einsum("blk,bl,blkm->mb", g, planar.power_of_two(least - e, g.real.dtype), w)
-            for g, e, w in layers
+def _describe_sum(vectors: Sweep, node: Array) -> tuple[Array, Array, Array]:
+    """A mask of the sum's witnesses, its slot and its width. One program serves all such sums."""
+    folded = vectors.folded
+    by_layer = witnesses(folded.circuit)
+    sums = {
+        n: by_layer[each.layer] for n, each in enumerate(folded.nodes) if each.layer in by_layer
+    }
+    masks = np.zeros((len(sums), folded.circuit.num_variables), bool)
+    for mask, variables in zip(masks, sums.values(), strict=True):
+        mask[list(variables)] = True
+    number = jnp.searchsorted(jnp.array(list(sums)), node)
+    slots = jnp.array([vectors.slots.of_node[each] for each in sums])
+    widths = jnp.array([folded.widths[each] for each in sums])
+    return jnp.asarray(masks)[number], slots[number], widths[number]
+
+
+def _seeds(slots: Tables, slot: Array, width: Array, seed: Array) -> Tables:
+    """Cotangents that are zero but for one slot, whose table is known only at run time."""
+    seeds = {}
+    for size, table in slots.items():
+        own = seed[:, :size] * (width == size)
+        seeds[size] = table._replace(
+            value=jnp.zeros_like(table.value).at[slot].set(own, mode="drop")
         )
-        found[basis] = planar.split(jnp.asarray(total)[None])
-    return found
+    return seeds

@@ -1,111 +1,111 @@
-"""One step of a loop: what its lanes read, and the values that they compute."""
+"""The steps of a loop as tables of indices, and the gathers and scatters that use them."""
 
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from squnitary._compiler.emit import vectors
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.planar import power_of_two
-from squnitary._compiler.emit.slots import Slots, Value, algebra_of, apart, store, take
-from squnitary._compiler.emit.weights import split_terms
-from squnitary._compiler.lower.nodes import InputShape
-from squnitary._compiler.lower.schedule import IDLE, Stage, Sweep
+from squnitary._compiler.emit.scaled import Scaled
+from squnitary._compiler.lower.nodes import ONE
+from squnitary._compiler.lower.schedule import Stage, Sweep
+from squnitary._compiler.lower.slots import IDLE
+
+Tables = dict[int, Scaled]  # by width, with a leading axis of slots
+
+_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+class Address(NamedTuple):
+    """A node in each lane, and its slot. An idle lane has the constant's node, and slot 0."""
+
+    node: Any
+    slot: Any
+
+
+class Lanes(NamedTuple):
+    """What each lane of a step reads and writes."""
+
+    weight: Any
+    variable: Any
+    result: Address
+    operands: list[Address]  # left and right in turn
 
 
 class Step(NamedTuple):
-    """Indices, one per lane."""
+    """One step of one loop."""
 
-    weight: Any
-    result: Any
-    variable: Any
-    operands: list[Any]
+    sweep: Sweep
+    stage: Stage
+    lanes: Lanes
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.sweep.target.is_cpu
 
-def steps_of(sweep: Sweep, stage: Stage) -> Step:
-    folded, slots = sweep.folded, sweep.slots
-    idle = [0] * (3 + len(operand_widths(stage)))
-
-    def lane(index: int) -> list[int]:
-        if index == IDLE:
-            return idle
-        node = folded.nodes[index]
-        operands = (slots[operand] for operand in node.operands)
-        return [folded.places[index][1], slots[index], node.variable or 0, *operands]
-
-    table = np.array([[lane(index) for index in step] for step in stage.steps], np.int32)
-    weight, result, variable, *operands = np.moveaxis(table, -1, 0)
-    return Step(weight, result, variable, operands)
+    @property
+    def operands(self) -> list[tuple[int, Address]]:
+        """The width and the address of each."""
+        return list(zip(self.stage.shape.operand_widths, self.lanes.operands, strict=True))
 
 
-def operand_widths(stage: Stage) -> list[int]:
-    terms = () if isinstance(stage.shape, InputShape) else stage.shape.terms
-    return [width for term in terms for width in (term.left, term.right)]
+class Route(NamedTuple):
+    """The steps that a loop takes: all of `lanes`, or the first `length`."""
+
+    lanes: Lanes  # each array is (steps, lanes)
+    length: Any = None
 
 
-def advance(
-    sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
-) -> Slots:
-    """Fill the slots of the step's nodes. `weight` is in the form that the algebra multiplies."""
-    algebra = algebra_of(sweep)
-    terms, exponents = _terms(sweep, stage, step, slots, weight, operands)
-    exponent = vectors.common_exponent([algebra.magnitude(term) for term in terms], exponents)
-    value = _combine(algebra, terms, exponents, exponent)
-    return store(slots, stage.shape.width, step.result, value, exponent)
+def lanes_of(sweep: Sweep, steps: Sequence[Sequence[int]], operands: int) -> Lanes:
+    """The (steps, lanes) indices of nodes that each have this many operands."""
+    folded = sweep.folded
+    slot_of = sweep.slots.of_node
+
+    def indices(node: int) -> list[int]:
+        if node == IDLE:
+            return [0, 0] + [ONE, 0] * (1 + operands)
+        addressed = [node, *folded.nodes[node].operands]
+        addresses = [index for each in addressed for index in (each, slot_of[each])]
+        return [folded.places[node][1], folded.nodes[node].variable or 0, *addresses]
+
+    table = np.array([[indices(node) for node in step] for step in steps], np.int32)
+    weight, variable, *rest = np.moveaxis(table, -1, 0)
+    result, *others = map(Address, rest[::2], rest[1::2])
+    return Lanes(weight, variable, result, others)
 
 
-def recompute(
-    sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
-) -> Value:
-    """The values that `advance` stored, as a function to differentiate."""
-    exponent = take(slots.exponents[stage.shape.width], step.result)
-    return _combine(
-        algebra_of(sweep), *_terms(sweep, stage, step, slots, weight, operands), exponent
-    )
+def whole_route(sweep: Sweep, stage: Stage) -> Route:
+    return Route(lanes_of(sweep, stage.steps, len(stage.shape.operand_widths)))
 
 
-def fetch(
-    stage: Stage, step: Step, weights: Array, evidence: Evidence, slots: Slots
-) -> tuple[Array, Any]:
-    if isinstance(stage.shape, InputShape):
-        operands = take(evidence, step.variable)
-    else:
-        pairs = zip(operand_widths(stage), step.operands, strict=True)
-        operands = [take(slots.values[width], index) for width, index in pairs]
-    return apart((take(weights, step.weight), operands), slots)
+def follow(
+    route: Route, body: Callable[[Any, Lanes], Any], carry: Any, reverse: bool = False
+) -> Any:
+    """Run `body` for each step of the route."""
+    if route.length is None:
+        return jax.lax.scan(
+            lambda carry, lanes: (body(carry, lanes), None), carry, route.lanes, reverse=reverse
+        )[0]
+    table = jax.tree.map(jax.numpy.asarray, route.lanes)
+
+    def numbered(number: Any, carry: Any) -> Any:
+        return body(carry, take(table, route.length - 1 - number if reverse else number))
+
+    return jax.lax.fori_loop(0, route.length, numbered, carry)
 
 
-def _terms(
-    sweep: Sweep, stage: Stage, step: Step, slots: Slots, weight: Array, operands: Any
-) -> tuple[list[Value], list[Array]]:
-    """Each term of the step's nodes, and its exponent."""
-    algebra, shape = algebra_of(sweep), stage.shape
-    if isinstance(shape, InputShape):
-        value, exponent = algebra.leaf(shape.basis, weight, operands)
-        return [value], [exponent]
-    pairs = zip(operand_widths(stage), step.operands, strict=True)
-    exponents = [take(slots.exponents[width], index) for width, index in pairs]
-    parts = zip(
-        shape.terms,
-        split_terms(weight, shape),
-        operands[::2],
-        operands[1::2],
-        stage.purity,
-        strict=True,
-    )
-    return (
-        [algebra.term(term.product, w, a, b, purity) for term, w, a, b, purity in parts],
-        [a + b for a, b in zip(exponents[::2], exponents[1::2], strict=True)],
-    )
+def take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array.at[index].get(**_IN_BOUNDS), tree)
 
 
-def _combine(
-    algebra: ModuleType, terms: list[Value], exponents: list[Array], exponent: Array
-) -> Value:
-    dtype = jnp.finfo(jax.tree.leaves(terms)[0].dtype).dtype
-    pairs = zip(terms, exponents, strict=True)
-    return algebra.total([algebra.scale(t, power_of_two(e - exponent, dtype)) for t, e in pairs])
+def put(tree: Any, index: Any, update: Any) -> Any:
+    return jax.tree.map(lambda old, new: old.at[index].set(new, **_IN_BOUNDS), tree, update)
+
+
+def add(tree: Any, index: Any, update: Any) -> Any:
+    return jax.tree.map(lambda old, new: old.at[index].add(new, **_IN_BOUNDS), tree, update)
+
+
+def with_values(tables: Tables, width: int, values: Any) -> Tables:
+    """The tables, with new values and the same exponents at one width."""
+    return tables | {width: tables[width]._replace(value=values)}

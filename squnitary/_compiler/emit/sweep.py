@@ -1,153 +1,166 @@
-"""Run a sweep: one `scan` per stage.
+"""Run a sweep: one loop for each stage.
 
 The derivative is the same loops run backwards. It keeps only the slots and recomputes each product,
-where differentiating the scans would store every product and copy the slots at every step.
+where differentiating the loops would store every product and copy the slots at every step.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit import vectors
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.slots import (
-    Slots,
-    Value,
-    add,
-    after,
-    algebra_of,
-    apart,
-    put,
-    read,
-    start,
-    take,
-    write,
-)
-from squnitary._compiler.emit.steps import Step, advance, fetch, operand_widths, recompute, steps_of
-from squnitary._compiler.lower.nodes import InputShape
-from squnitary._compiler.lower.schedule import Groups, Stage, Sweep, compact, reads_once
+from squnitary import _planar
+from squnitary._compiler.emit.arithmetic import Backward, Given
+from squnitary._compiler.emit.dynamic import fixed_when_transformed
+from squnitary._compiler.emit.steps import Lanes, Route, Step, add, follow, take, whole_route
+from squnitary._compiler.lower.schedule import Stage, Sweep
+
+# A hook gets each step's gradient as soon as it is known. It takes the step, the lanes' weights,
+# their gradient, the backward state and the fold's store, and returns the new store. A store is a
+# pair: the fold's weights, and whatever the hook keeps beside them.
+Store = tuple[Array, Any]
+Hook = Callable[[Step, Array, Array, Backward, Store], Store]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
-    """Fill the slots of the sweep's nodes, given those of the nodes that it only reads."""
-    return _forward(sweep, weights, evidence, slots)
+def root(sweep: Sweep, weights: list[Array], given: Given) -> Any:
+    """The root's value. Unless it is differentiated, this needs few slots."""
+    return _root(sweep, weights, given)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def results(
-    sweep: Sweep, groups: Groups, weights: list[Array], evidence: Evidence
-) -> list[tuple[Value, Array]]:
-    """`read` each group of nodes from a sweep that needs nothing from another.
-
-    Unless it is being differentiated, the sweep overwrites the slots that it is done with.
-    """
-    return _results_forward(compact(sweep, groups), groups, weights, evidence)[0]
+def all_slots(sweep: Sweep, weights: list[Array], given: Given) -> Any:
+    """Every node's value, as `forward` gives it, but with the cheap derivative."""
+    return _all_slots(sweep, weights, given)
 
 
-def _forward(sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots) -> Slots:
-    algebra = algebra_of(sweep)
-
-    def body(stage: Stage, slots: Slots, step: Step) -> tuple[Slots, None]:
-        weight, operands = fetch(stage, step, weights[stage.fold], evidence, slots)
-        return advance(sweep, stage, step, slots, algebra.prepare(weight), operands), None
-
+@fixed_when_transformed
+def forward(sweep: Sweep, weights: list[Array], given: Given) -> Any:
+    """The filled slots. `weights` has an array for each fold."""
+    slots = sweep.arithmetic.start(sweep, given, weights[0].dtype)
     for stage in sweep.stages:
-        slots, _ = jax.lax.scan(partial(body, stage), slots, steps_of(sweep, stage))
+        route = _route(sweep, stage, slots, backward=False)
+        slots = forward_stage(sweep, stage, route, weights[stage.fold], given, slots)
     return slots
 
 
+@fixed_when_transformed
 def backward(
-    sweep: Sweep,
-    weights: list[Array],
-    evidence: Evidence,
-    slots: Slots,
-    seeds: dict[int, Value],
-    in_place: bool = False,
-) -> tuple[list[Array], Evidence, dict[int, Value]]:
-    """Pull cotangents of the slots' values back to the weights, the evidence and every slot.
-
-    `in_place` means that the seeds lie among the values. Where a value has one reader, that
-    reader's step is the last to need it, and leaves its cotangent in its slot.
-    """
-    algebra, bound = algebra_of(sweep), _bound(sweep, slots, seeds)
-
-    def retreat(stage: Stage, found: tuple[Any, ...], step: Step) -> tuple[tuple[Any, ...], None]:
-        to_weight, to_evidence, to_slots = found
-        width, current = stage.shape.width, slots._replace(values=to_slots) if in_place else slots
-
-        def node(weight: Array, operands: Any) -> Value:
-            return recompute(sweep, stage, step, slots, algebra.prepare(weight), operands)
-
-        fetched = fetch(stage, step, weights[stage.fold], evidence, current)
-        cotangent = bound(apart(take(to_slots[width], step.result), slots))
-        weight, operands = jax.vjp(node, *fetched)[1](cotangent)
-        if isinstance(stage.shape, InputShape):
-            to_evidence = add(to_evidence, step.variable, operands)
-        else:
-            wait = after(weight) if in_place else 0  # this cotangent needs every operand
-            to_slots, update = dict(to_slots), put if in_place else add
-            for size, index, operand in zip(
-                operand_widths(stage), step.operands, operands, strict=True
-            ):
-                to_slots[size] = update(to_slots[size], index + wait, operand)
-        return (add(to_weight, step.weight, weight), to_evidence, to_slots), None
-
-    to_weights, to_evidence = jax.tree.map(jnp.zeros_like, (weights, evidence))
+    sweep: Sweep, weights: list[Array], given: Given, state: Backward, gradients: list[Any]
+) -> tuple[list[Any], Backward]:
+    """Pull the cotangents back, and add to each fold's entry of `gradients` unless it is None."""
+    gradients = list(gradients)
     for stage in reversed(sweep.stages):
-        (to_weights[stage.fold], to_evidence, seeds), _ = jax.lax.scan(
-            partial(retreat, stage),
-            (to_weights[stage.fold], to_evidence, seeds),
-            steps_of(sweep, stage),
-            reverse=True,
-        )
-    return to_weights, to_evidence, seeds
+        route = _route(sweep, stage, state.slots, backward=True)
+        store = weights[stage.fold], gradients[stage.fold]
+        store, state = backward_stage(sweep, stage, route, _accumulate, store, given, state)
+        gradients[stage.fold] = store[1]
+    return gradients, state
 
 
-def _bound(sweep: Sweep, slots: Slots, seeds: dict[int, Value]) -> Callable[[Value], Value]:
-    if sweep.clip is None:
-        return lambda cotangent: cotangent
-    seed, _ = apart(read(sweep, slots._replace(values=seeds), [sweep.folded.root]), slots)
-    return vectors.bound(sweep.clip, seed)
+def cotangents(sweep: Sweep, weights: list[Array], given: Given, state: Backward) -> Any:
+    """Every node's cotangent, with no gradient of the weights."""
+    return backward(sweep, weights, given, state, [None] * len(weights))[1].cotangents
 
 
-def _run_forward(
-    sweep: Sweep, weights: list[Array], evidence: Evidence, slots: Slots
-) -> tuple[Slots, Any]:
-    slots = _forward(sweep, weights, evidence, slots)
-    return slots, (weights, evidence, slots)
+def forward_stage(
+    sweep: Sweep, stage: Stage, route: Route, weights: Array, given: Given, slots: Any
+) -> Any:
+    def forward_step(slots: Any, lanes: Lanes) -> Any:
+        weight = _lane_weights(weights, lanes)
+        return sweep.arithmetic.forward_step(Step(sweep, stage, lanes), weight, given, slots)
+
+    return follow(route, forward_step, slots)
 
 
-def _run_backward(sweep: Sweep, saved: Any, cotangent: Slots) -> tuple[Any, ...]:
-    weights, evidence, slots = saved
-    to_weights, to_evidence, to_slots = backward(sweep, weights, evidence, slots, cotangent.values)
-    return to_weights, to_evidence, Slots(to_slots, cotangent.exponents)
+def backward_stage(
+    sweep: Sweep,
+    stage: Stage,
+    route: Route,
+    hook: Hook,
+    store: Store,
+    given: Given,
+    state: Backward,
+) -> tuple[Store, Backward]:
+    """The one backward loop, for queries and for training."""
+
+    def backward_step(carry: tuple[Store, Backward], lanes: Lanes) -> tuple[Store, Backward]:
+        store, state = carry
+        step = Step(sweep, stage, lanes)
+        weight = _lane_weights(store[0], lanes)
+        gradient, state = sweep.arithmetic.backward_step(step, weight, given, state)
+        return hook(step, weight, gradient, state, store), state
+
+    return follow(route, backward_step, (store, state), reverse=True)
 
 
-def _results_forward(
-    sweep: Sweep, groups: Groups, weights: list[Array], evidence: Evidence
-) -> tuple[list[tuple[Value, Array]], Any]:
-    slots: Any = run(sweep, weights, evidence, start(sweep, weights[0].dtype))
-    found = [apart(read(sweep, slots, nodes), slots) for nodes in groups]
-    return found, (weights, evidence, slots)
+def _lane_weights(weights: Array, lanes: Lanes) -> Array:
+    """Planar, whether or not the fold is stored so."""
+    weight = take(weights, lanes.weight)
+    return weight if weight.ndim == 4 else _planar.split(weight)
 
 
-def _results_backward(sweep: Sweep, groups: Groups, saved: Any, cotangents: Any) -> Any:
-    weights, evidence, slots = saved
-    in_place = reads_once(sweep, groups)
-    seeds = slots if in_place else start(replace(sweep, given=()), weights[0].dtype)
-    for nodes, (cotangent, _) in zip(groups, cotangents, strict=True):
-        seeds = write(sweep, seeds, nodes, cotangent, 0)
-    # Idle lanes must pull nothing back. Two indices keep this a scatter, which is done in place.
-    idle = jnp.zeros(2, jnp.int32) + after(cotangents)
-    tables = jax.tree.map(lambda table: table.at[idle].set(0), seeds.values)
-    return backward(sweep, weights, evidence, slots, tables, in_place)[:2]
+def _route(sweep: Sweep, stage: Stage, slots: Any, backward: bool) -> Route:
+    route = whole_route(sweep, stage)
+    if len(stage.steps) == 1 or not sweep.arithmetic.has_dynamic_loops(sweep):
+        return route
+    needed = sweep.arithmetic.needed_steps(route.lanes, slots, backward)
+    [order] = jnp.nonzero(needed, size=len(needed))
+    return Route(take(jax.tree.map(jnp.asarray, route.lanes), order), needed.sum())
 
 
-run.defvjp(_run_forward, _run_backward)
-results.defvjp(_results_forward, _results_backward)
+def _accumulate(step: Step, weight: Array, gradient: Array, state: Backward, store: Store) -> Store:
+    weights, total = store
+    if total is None:
+        return store
+    # JAX's cotangent of a complex number is the conjugate of the gradient by its two parts.
+    return weights, add(total, step.lanes.weight, _planar.join(_planar.conjugate(gradient)))
+
+
+def _compact_root(sweep: Sweep, weights: list[Array], given: Given) -> Any:
+    compact = sweep.compact
+    return sweep.arithmetic.root(compact, given, forward(compact, weights, given))
+
+
+def _root_forward(sweep: Sweep, weights: list[Array], given: Given) -> tuple[Any, Any]:
+    slots = forward(sweep, weights, given)
+    return sweep.arithmetic.root(sweep, given, slots), (weights, given, slots)
+
+
+def _root_backward(sweep: Sweep, saved: Any, to_root: Any) -> tuple[list[Array], Given]:
+    weights, given, slots = saved
+    state = sweep.arithmetic.seed(sweep, given, slots, to_root, _zeros(given))
+    return _gradients(sweep, weights, given, state)
+
+
+def _slots_forward(sweep: Sweep, weights: list[Array], given: Given) -> tuple[Any, Any]:
+    slots = forward(sweep, weights, given)
+    return slots, (weights, given, slots)
+
+
+def _slots_backward(sweep: Sweep, saved: Any, to_slots: Any) -> tuple[list[Array], Given]:
+    weights, given, slots = saved
+    # Integers have cotangents of JAX's empty type, which a loop cannot carry.
+    to_slots = jax.tree.map(lambda c, value: c if _is_float(value) else value, to_slots, slots)
+    return _gradients(sweep, weights, given, Backward(slots, to_slots, None, _zeros(given)))
+
+
+def _gradients(
+    sweep: Sweep, weights: list[Array], given: Given, state: Backward
+) -> tuple[list[Array], Given]:
+    gradients, state = backward(sweep, weights, given, state, _zeros(weights))
+    return gradients, jax.tree.map(lambda c: c if _is_float(c) else None, state.to_given)
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+_root = jax.custom_vjp(_compact_root, nondiff_argnums=(0,))
+_root.defvjp(_root_forward, _root_backward)
+_all_slots = jax.custom_vjp(forward, nondiff_argnums=(0,))
+_all_slots.defvjp(_slots_forward, _slots_backward)

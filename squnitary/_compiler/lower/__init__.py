@@ -1,9 +1,10 @@
 """Lowering: from a circuit to the plan of one query. Nothing here imports JAX.
 
-1. `nodes.fuse` merges each sum with its products, leaving two kinds of node.
-2. `folds.fold` groups nodes of one shape, and decides how the weights are stacked.
-3. `schedule.schedule` packs a set of nodes into a few loops.
-4. `plans` chooses the nodes and the arithmetic that a query needs.
+1. `padding.padded` widens a circuit of many shapes, until few remain.
+2. `nodes.fuse` merges each sum with its products, which leaves two kinds of node.
+3. `folds.fold` groups the nodes of one shape. `layout.Layout` says where their weights lie.
+4. `schedule.schedule` packs the nodes into a few loops, and `tape.record` into a sampler's walk.
+5. `division.divide` schedules a tree as one forest for each core or device, for training.
 
-For training on a CPU, `division.divide` schedules a tree as one forest for each core.
+`plans.Plan` holds the result, and prints it.
 """

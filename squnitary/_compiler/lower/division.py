@@ -1,134 +1,193 @@
-"""The dividing pass: a tree becomes a forest for each CPU core, and a small top above them.
+"""The dividing pass: a tree becomes a forest for each worker, and a small top above them.
 
-Forests share no weights and no values, so they train side by side. They meet only at the border:
-their roots, and the root of the tree.
+A worker is a CPU core or a device. Forests share no weights and no values, so they train side by
+side. Each worker also trains its own copy of the top, so workers meet only once in a step: at the
+border, to exchange the values of their forests' roots.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from squnitary._compiler.lower.folds import Folded, runs
-from squnitary._compiler.lower.nodes import ONE, Shape
-from squnitary._compiler.lower.plans import MAX_BLOCK_SIZE
+from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.schedule import (
-    CPU,
-    IDLE,
+    MAX_BLOCK_SIZE,
     Stage,
     Sweep,
     best_lanes,
-    every_node,
     in_steps,
     node_work,
     row_size,
 )
+from squnitary._compiler.lower.slots import IDLE, SlotMap
+from squnitary._compiler.lower.targets import Costs, Target
 
 MIN_WORK = 1 << 27  # FLOPs in a forest: below this, calls from Python cost more than they gain
-MIN_EFFICIENCY = 0.7  # the share of a step for which the cores must be busy
-MAX_FORESTS = 32
-_TREES = 8  # for each forest, at most
+MIN_EFFICIENCY = 0.7  # the fraction of a step for which the workers must do work of their own
+_MAX_TREES = 8  # in a forest
+_TOP = -1  # the owner of the top's nodes
 
 
 @dataclass(frozen=True, eq=False)
 class Division:
     """Sweeps with the same stages, lanes and sizes, so that one compiled program runs them all.
 
-    Each forest has slots and weights of its own, and the top shares those of the first. The last
-    stage is the root alone.
+    The last stage is the root alone.
     """
 
     forests: tuple[Sweep, ...]
     top: Sweep
-    members: tuple[tuple[tuple[int, ...], ...], ...]  # by forest and fold: indices in the stack
-    border: dict[int, list[int]]  # width -> for each leading slot, the forest that fills it
+    members: tuple[tuple[tuple[int, ...], ...], ...]  # by worker and fold: indices in the stack
+    border: dict[int, list[int]]  # width -> for each leading slot, the worker that fills it
 
 
-@lru_cache(maxsize=16)
-def divide(folded: Folded, rows: int, cores: int) -> Division | None:
-    """None unless the circuit is a tree of whole matrices, its slots fit, and two cores gain."""
-    size = rows * row_size(folded, every_node(folded), "vectors")
-    if size > MAX_BLOCK_SIZE or not _is_plain_tree(folded):
-        return None
-    costs = [_cost(shape, rows) for shape, _ in folded.folds]
-    below = [0]  # the cost of each node's subtree
-    for node in every_node(folded):
-        below.append(
-            costs[folded.places[node][0]] + sum(below[n] for n in folded.nodes[node].operands)
-        )
-    count = min(cores, MAX_FORESTS, below[-1] // MIN_WORK)
-    while count > 1:
-        time, top, forests = _cut(folded, below, count)
-        if below[-1] >= MIN_EFFICIENCY * count * time:
-            return _schedule(folded, rows, top, forests)
-        count = 3 * count // 4
+class _Cut(NamedTuple):
+    work: int  # of the busiest worker, the top included
+    top: list[int]
+    roots: list[list[int]]  # of each forest
+
+
+def divide_among_cores(
+    folded: Folded, costs: Costs, rows: int, target: Target, cores: int
+) -> Division | None:
+    """As `divide`, among as many of the cores as gain."""
+    workers = min(cores, _subtree_work(folded, costs, rows)[-1] // MIN_WORK)
+    while workers > 1:
+        division = divide(folded, costs, rows, target, workers)
+        if division is not None:
+            return division
+        workers = 3 * workers // 4
     return None
 
 
-def _is_plain_tree(folded: Folded) -> bool:
-    """Whether each node has one reader, and each fold is the stack of the same number."""
-    operands = [operand for node in folded.nodes for operand in node.operands]
-    return (
-        sorted(operands) == list(range(ONE + 1, folded.root))
-        and bool(operands)
-        and [(stack.shapes, number) for number, stack in enumerate(folded.stacks)]
-        == [((shape,), source.stack) for shape, sources in folded.folds for source in sources]
-    )
+@lru_cache(maxsize=16)
+def divide(
+    folded: Folded, costs: Costs, rows: int, target: Target, workers: int
+) -> Division | None:
+    """None unless the circuit is a tree of whole matrices, its slots fit, and the cut is even."""
+    if rows * row_size(folded, costs) > MAX_BLOCK_SIZE or not _is_divisible(folded):
+        return None
+    work = _subtree_work(folded, costs, rows)
+    cut = _best_cut(folded, work, workers)
+    if work[-1] < MIN_EFFICIENCY * workers * cut.work:
+        return None
+    owners = _owners(folded, cut)
+    slots, border = _slots(folded, cut, owners)
+    places, members = _weights(folded, owners, workers)
+    local = replace(folded, places=places)
+    stages = _stages(local, costs, rows, target, owners, workers)
+    top, *forests = [Sweep(local, costs, target, rows, own, slots) for own in stages]
+    return Division(tuple(forests), top, members, border)
 
 
-def _cost(shape: Shape, rows: int) -> int:
-    """Three passes over the rows, and the optimiser's three products."""
-    return 3 * node_work(shape, "vectors", (), rows) + 24 * shape.width**2 * shape.columns
-
-
-def _cut(folded: Folded, below: list[int], count: int) -> tuple[int, list[int], list[list[int]]]:
-    """The time of the quickest cut found, the nodes of its top, and the roots of its forests."""
-    top, roots, cuts = [], [folded.root], []
-    while len(roots) < _TREES * count and folded.nodes[roots[0]].operands:
-        top = [*top, roots[0]]
-        roots = sorted([*roots[1:], *folded.nodes[roots[0]].operands], key=lambda n: -below[n])
-        loads, forests = [0] * count, [[] for _ in range(count)]
-        for root in roots:
-            lightest = loads.index(min(loads))
-            loads[lightest] += below[root]
-            forests[lightest].append(root)
-        cuts.append((below[-1] - sum(loads) + max(loads), top, forests))
-    return min(cuts, key=lambda cut: cut[0])
-
-
-def _schedule(folded: Folded, rows: int, top: list[int], roots: list[list[int]]) -> Division:
-    border = [folded.root, *(root for forest in roots for root in forest)]
-    task = dict.fromkeys(top, -1) | {root: n for n, forest in enumerate(roots) for root in forest}
-    for node in reversed(every_node(folded)):
-        task |= {n: task[node] for n in folded.nodes[node].operands if n not in task}
-
-    slots, owners = {IDLE: 0}, {width: [0] for width in folded.widths[ONE + 1 :]}
-    for node in border:
-        slots[node] = len(owners[folded.widths[node]])
-        owners[folded.widths[node]].append(max(task[node], 0))
-    used, places = [{width: len(own) for width, own in owners.items()} for _ in roots], {}
-    members: list[list[list[int]]] = [[[] for _ in folded.folds] for _ in roots]
-    for node in every_node(folded):
-        owner, width, (fold, index) = max(task[node], 0), folded.widths[node], folded.places[node]
-        places[node] = fold, len(members[owner][fold])
-        members[owner][fold].append(index)
-        if node not in slots:
-            slots[node] = used[owner][width]
-            used[owner][width] += 1
-
-    stages: list[list[Stage]] = []
-    kinds = {node: places[node][0] for node in every_node(folded) if node != folded.root}
-    for run in [*runs(folded.nodes, kinds), [folded.root]]:
-        fold = places[run[0]][0]
-        purity = ((False, False),) * len(folded.nodes[run[0]].terms)
-        stage = Stage(fold, folded.folds[fold].shape, purity, ())
-        parts = [[node for node in run if task[node] == n] for n in range(-1, len(roots))]
-        lanes = max(2, best_lanes(folded, max(parts, key=len), stage, "vectors", rows, CPU))
-        steps = [in_steps(folded, part, lanes) for part in parts]
-        idle = ((IDLE,) * lanes,) * max(map(len, steps))
-        stages.append([stage._replace(steps=own + idle[len(own) :]) for own in steps])
-
-    local, counts = replace(folded, places=places), {w: max(u[w] for u in used) for w in owners}
-    sweeps = [
-        Sweep(local, "vectors", rows, own, (), slots, counts) for own in zip(*stages, strict=True)
+def _is_divisible(folded: Folded) -> bool:
+    """Whether it is a tree with a sum, and each fold is the stack of the same number."""
+    stacks = layout_of(folded.circuit).stacks
+    expected = [((shape,), [number]) for number, (shape, _) in enumerate(folded.folds)]
+    actual = [
+        (stack.shapes, [source.stack for source in fold.sources])
+        for stack, fold in zip(stacks, folded.folds, strict=False)
     ]
-    frozen = tuple(tuple(map(tuple, folds)) for folds in members)
-    return Division(tuple(sweeps[1:]), sweeps[0], frozen, owners)
+    return folded.is_tree and bool(folded.nodes[-1].terms) and actual == expected
+
+
+def _subtree_work(folded: Folded, costs: Costs, rows: int) -> list[int]:
+    """For each node and all below it: three passes over the rows, and the optimiser's products."""
+    own = [
+        3 * node_work(shape, costs, rows) + 3 * 8 * shape.width**2 * shape.columns
+        for shape, _ in folded.folds
+    ]
+    work = [0]
+    for node in folded.computed:
+        below = sum(work[operand] for operand in folded.nodes[node].operands)
+        work.append(own[folded.places[node][0]] + below)
+    return work
+
+
+def _best_cut(folded: Folded, work: list[int], workers: int) -> _Cut:
+    """Split the heaviest subtree again and again, and deal the subtrees to the idlest workers."""
+    cuts = []
+    top: list[int] = []
+    subtrees = [folded.root]
+    while len(subtrees) < _MAX_TREES * workers and folded.nodes[subtrees[0]].operands:
+        heaviest, *others = subtrees
+        top = [*top, heaviest]
+        subtrees = sorted([*others, *folded.nodes[heaviest].operands], key=lambda n: -work[n])
+        loads = [0] * workers
+        roots: list[list[int]] = [[] for _ in range(workers)]
+        for subtree in subtrees:
+            idlest = loads.index(min(loads))
+            loads[idlest] += work[subtree]
+            roots[idlest].append(subtree)
+        cuts.append(_Cut(work[-1] - sum(loads) + max(loads), top, roots))
+    return min(cuts, key=lambda cut: cut.work)
+
+
+def _owners(folded: Folded, cut: _Cut) -> dict[int, int]:
+    """For each node, its worker or `_TOP`."""
+    owners = dict.fromkeys(cut.top, _TOP)
+    for worker, roots in enumerate(cut.roots):
+        owners.update(dict.fromkeys(roots, worker))
+    for node in reversed(folded.computed):
+        for operand in folded.nodes[node].operands:
+            owners.setdefault(operand, owners[node])
+    return owners
+
+
+def _slots(
+    folded: Folded, cut: _Cut, owners: dict[int, int]
+) -> tuple[SlotMap, dict[int, list[int]]]:
+    """A worker's tables hold the border, then the top, then its own forest."""
+    of_node = {IDLE: 0}
+    border = {folded.widths[node]: [0] for node in folded.computed}
+    for worker, roots in enumerate(cut.roots):
+        for node in roots:
+            of_node[node] = len(border[folded.widths[node]])
+            border[folded.widths[node]].append(worker)
+    shared = {width: len(workers) for width, workers in border.items()}
+    for node in cut.top:
+        of_node[node] = shared[folded.widths[node]]
+        shared[folded.widths[node]] += 1
+    used = [dict(shared) for _ in cut.roots]
+    for node in folded.computed:
+        if node not in of_node:
+            of_node[node] = used[owners[node]][folded.widths[node]]
+            used[owners[node]][folded.widths[node]] += 1
+    counts = {width: max(own[width] for own in used) for width in shared}
+    return SlotMap(of_node, counts, counts), border
+
+
+def _weights(
+    folded: Folded, owners: dict[int, int], workers: int
+) -> tuple[dict[int, tuple[int, int]], tuple[tuple[tuple[int, ...], ...], ...]]:
+    """Each node's place among its worker's weights, and those weights' indices in the stacks."""
+    members: list[list[list[int]]] = [[[] for _ in folded.folds] for _ in range(workers)]
+    places = {}
+    # The top comes first, so that its places are the same for every worker.
+    for node in sorted(folded.computed, key=lambda node: owners[node] != _TOP):
+        fold, index = folded.places[node]
+        for worker in range(workers) if owners[node] == _TOP else [owners[node]]:
+            places[node] = fold, len(members[worker][fold])
+            members[worker][fold].append(index)
+    return places, tuple(tuple(map(tuple, own)) for own in members)
+
+
+def _stages(
+    folded: Folded, costs: Costs, rows: int, target: Target, owners: dict[int, int], workers: int
+) -> list[tuple[Stage, ...]]:
+    """The stages of the top and of each forest, filled up with idle steps to one length."""
+    folds = {node: folded.places[node][0] for node in folded.computed[:-1]}
+    stages: dict[int, list[Stage]] = {owner: [] for owner in (_TOP, *range(workers))}
+    for run in [*runs(folded.nodes, folds), [folded.root]]:
+        fold = folded.places[run[0]][0]
+        parts = {owner: [node for node in run if owners[node] == owner] for owner in stages}
+        busiest = Counter(owners[node] for node in run).most_common(1)[0][0]
+        lanes = max(target.least_lanes, best_lanes(folded, costs, parts[busiest], rows, target))
+        steps = {owner: in_steps(folded, costs, part, lanes) for owner, part in parts.items()}
+        length = max(map(len, steps.values()))
+        for owner, own in steps.items():
+            idle = ((IDLE,) * lanes,) * (length - len(own))
+            stages[owner].append(Stage(fold, folded.folds[fold].shape, own + idle))
+    return [tuple(own) for own in stages.values()]

@@ -1,10 +1,10 @@
 """The fusing pass: every circuit becomes input nodes and sums of two-operand products."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from squnitary.bases import Basis
+from squnitary.bases import Basis, Categorical
 from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
 
 Product = Literal["kronecker", "hadamard"]
@@ -22,6 +22,8 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class InputShape:
+    """`width` functions in one basis."""
+
     basis: Basis
     width: int
 
@@ -29,8 +31,9 @@ class InputShape:
     def columns(self) -> int:
         return self.basis.size
 
-    def padded(self, pad: Callable[[int], int]) -> "InputShape":
-        return InputShape(self.basis, pad(self.width))
+    @property
+    def operand_widths(self) -> list[int]:
+        return []
 
     def __str__(self) -> str:
         return f"{type(self.basis).__name__} {self.basis.size} → {self.width}"
@@ -38,19 +41,24 @@ class InputShape:
 
 @dataclass(frozen=True)
 class SumShape:
+    """`width` sums over the products `terms`."""
+
     terms: tuple[Term, ...]
     width: int
 
     @property
     def term_columns(self) -> list[int]:
+        """The width of each product."""
         return [a * b if product == "kronecker" else a for product, a, b in self.terms]
 
     @property
     def columns(self) -> int:
         return sum(self.term_columns)
 
-    def padded(self, pad: Callable[[int], int]) -> "SumShape":
-        return SumShape(tuple(Term(p, pad(a), pad(b)) for p, a, b in self.terms), pad(self.width))
+    @property
+    def operand_widths(self) -> list[int]:
+        """Left and right in turn."""
+        return [width for term in self.terms for width in (term.left, term.right)]
 
     def __str__(self) -> str:
         terms = (f"{a}{'⊗' if product == 'kronecker' else '⊙'}{b}" for product, a, b in self.terms)
@@ -70,9 +78,16 @@ class Node(NamedTuple):
 
     @property
     def operands(self) -> list[int]:
+        """Left and right in turn."""
         return [operand for term in self.terms for operand in (term.left, term.right)]
 
 
+def is_one_hot(basis: Basis) -> bool:
+    """Whether E φ(x) is a column of E. A subclass of Categorical may have other functions."""
+    return type(basis) is Categorical
+
+
+@lru_cache(maxsize=64)
 def fuse(circuit: Circuit) -> tuple[Node, ...]:
     """Nodes in evaluation order: `ONE` first and the root last.
 
@@ -80,19 +95,21 @@ def fuse(circuit: Circuit) -> tuple[Node, ...]:
     whose weight is the identity, so later passes need no third kind.
     """
     nodes = [Node(SumShape((), 1))]
-    terms: list[Term] = []  # each layer, as a term that a sum can absorb
-    values: dict[int, int] = {}  # layer -> the node that holds its value
+    layer_terms: list[Term] = []  # each layer, as a term that a sum can absorb
+    term_nodes: dict[Term, int] = {}  # the identity nodes made so far
 
-    def add(parts: tuple[Term, ...], width: int | None = None, layer: int | None = None) -> int:
-        widths = tuple(Term(p, nodes[a].shape.width, nodes[b].shape.width) for p, a, b in parts)
-        nodes.append(Node(SumShape(widths, width or SumShape(widths, 0).columns), parts, layer))
+    def add_sum(terms: tuple[Term, ...], width: int | None, layer: int | None) -> int:
+        widths = tuple(Term(p, nodes[a].shape.width, nodes[b].shape.width) for p, a, b in terms)
+        shape = SumShape(widths, width or SumShape(widths, 0).columns)
+        nodes.append(Node(shape, terms, layer))
         return len(nodes) - 1
 
-    def value(layer: int) -> int:
-        if layer not in values:
-            term = terms[layer]
-            values[layer] = term.left if term.right == ONE else add((term,))
-        return values[layer]
+    def node_of(term: Term) -> int:
+        if term.right == ONE:
+            return term.left
+        if term not in term_nodes:
+            term_nodes[term] = add_sum((term,), None, None)
+        return term_nodes[term]
 
     for index, layer in enumerate(circuit.layers):
         match layer:
@@ -100,13 +117,13 @@ def fuse(circuit: Circuit) -> tuple[Node, ...]:
                 nodes.append(Node(InputShape(circuit.bases[variable], width), (), index, variable))
                 term = Term("kronecker", len(nodes) - 1, ONE)
             case Sum(inputs, width):
-                term = Term("kronecker", add(tuple(terms[i] for i in inputs), width, index), ONE)
+                node = add_sum(tuple(layer_terms[i] for i in inputs), width, index)
+                term = Term("kronecker", node, ONE)
             case Hadamard(inputs) | Kronecker(inputs):
                 product = "hadamard" if isinstance(layer, Hadamard) else "kronecker"
-                term = Term("kronecker", value(inputs[0]), ONE)
+                term = Term("kronecker", node_of(layer_terms[inputs[0]]), ONE)
                 for source in inputs[1:]:
-                    left = term.left if term.right == ONE else add((term,))
-                    term = Term(product, left, value(source))
-        terms.append(term)
-    value(circuit.root)
+                    term = Term(product, node_of(term), node_of(layer_terms[source]))
+        layer_terms.append(term)
+    node_of(layer_terms[circuit.root])
     return tuple(nodes)

@@ -14,13 +14,16 @@ from squnitary._compiler.lower.folds import Folded
 from squnitary._compiler.lower.nodes import ONE
 
 MAX_VISITS = 1_000_000
-UNIT, SPARE = 0, 1  # a register that always holds (1, 0, …), and one whose contents nobody reads
+UNIT = 0  # a register that always holds (1, 0, …)
+SPARE = 1  # a register whose contents nobody reads
 
 Operation = Literal["down", "across", "up", "draw", "redraw"]
 
 
 class Instruction(NamedTuple):
-    """down: choose a term and a column of Wᵀv, which is the left operand's v.
+    """One operation at one node.
+
+    down: choose a term and a column of Wᵀv, which is the left operand's v.
     across: contract Wᵀv with the left operand's ℓ, which gives the right operand's v.
     up: compute ℓ from the operands. draw: sample an input's variable.
     redraw: sample a witness of a sum with several terms again, now with its cross terms.
@@ -38,7 +41,7 @@ class Instruction(NamedTuple):
 class Tape:
     instructions: tuple[Instruction, ...]
     registers: int
-    noises: int
+    noises: int  # uniform numbers that a row uses
 
 
 class _Visit(NamedTuple):
@@ -50,6 +53,7 @@ class _Visit(NamedTuple):
 
 @lru_cache(maxsize=16)
 def record(folded: Folded) -> Tape:
+    """The walk from the root. A stack stands in for recursion, since a chain may be very deep."""
     _require_short(folded)
     instructions: list[Instruction] = []
     pending: list[Instruction | _Visit] = [_Visit(folded.root, 0, UNIT, SPARE)]
@@ -60,8 +64,10 @@ def record(folded: Folded) -> Tape:
             instructions.append(item)
         else:
             pending.extend(reversed(list(_visit(folded, item, noises))))
-            noises += 1 + (len(folded.nodes[item.node].terms) > 1)
-    return Tape(tuple(instructions), 1 + max(SPARE, *(i.writes for i in instructions)), noises)
+            redraws = len(folded.nodes[item.node].terms) > 1
+            noises += 2 if redraws else 1
+    last_register = max(SPARE, *(instruction.writes for instruction in instructions))
+    return Tape(tuple(instructions), last_register + 1, noises)
 
 
 def _visit(folded: Folded, visit: _Visit, noise: int) -> Iterator[Instruction | _Visit]:
@@ -71,26 +77,26 @@ def _visit(folded: Folded, visit: _Visit, noise: int) -> Iterator[Instruction | 
         yield Instruction("draw", node, (vector, UNIT, UNIT), result, noise=noise)
         return
     passed, left, right = range(2 + 3 * depth, 5 + 3 * depth)
-    keep = result != SPARE and len(terms) == 1
+    keeps_value = result != SPARE and len(terms) == 1
     # Every row walks through every term. In a term that it did not choose, its v is zero.
     for number, term in enumerate(terms):
         yield Instruction("down", node, (vector, UNIT, UNIT), passed, number, noise)
         yield _Visit(term.left, depth + 1, passed, left)
         if term.right != ONE:
             yield Instruction("across", node, (vector, left, passed), passed, number)
-            yield _Visit(term.right, depth + 1, passed, right if keep else SPARE)
+            yield _Visit(term.right, depth + 1, passed, right if keeps_value else SPARE)
     if len(terms) > 1:
         yield Instruction("redraw", node, (vector, UNIT, UNIT), result, noise=noise + 1)
-    elif keep:
-        yield Instruction(
-            "up", node, (left, UNIT if ONE in folded.nodes[node].operands else right, UNIT), result
-        )
+    elif keeps_value:
+        second = UNIT if ONE in folded.nodes[node].operands else right
+        yield Instruction("up", node, (left, second, UNIT), result)
 
 
 def _require_short(folded: Folded) -> None:
     visits = [0]
     for node in folded.nodes[1:]:
-        visits.append(min(1 + sum(visits[operand] for operand in node.operands), MAX_VISITS + 1))
+        below = sum(visits[operand] for operand in node.operands)
+        visits.append(min(1 + below, MAX_VISITS + 1))  # capped, or the integers grow without end
     if visits[-1] > MAX_VISITS:
         raise ValueError(
             f"Sampling visits a shared layer once for each path to it, and this circuit has more "

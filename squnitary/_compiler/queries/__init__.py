@@ -1,5 +1,6 @@
-"""Queries: each plans itself, runs the plan block by block, and reads off its answer.
+"""Queries: each file plans one, runs it block by block, and mixes the components' answers.
 
-They are pure functions of a circuit, its stacks of weights and the evidence. Checking the user's
-input and mixing over components happen in `squnitary.models`.
+A query is a jitted function of a model's `Components` and a `Request`, and its answers have a
+leading axis of rows. `squnitary.models` checks the user's input and calls it. `likelihood.py` is
+the example to follow.
 """

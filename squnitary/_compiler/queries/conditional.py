@@ -1,148 +1,187 @@
-"""The distribution of one variable given the evidence, for each row."""
+"""The distribution of one variable in each row: its masses, moments and quantiles."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from squnitary._compiler.emit import inverse
-from squnitary._compiler.emit.evidence import Evidence, Grid, grid, is_state
-from squnitary._compiler.queries.cross_terms import is_concrete
+from squnitary import _planar
+from squnitary._compiler.emit import inverse, matrices
+from squnitary._compiler.emit.evidence import Evidence, Grid, features, grid, is_state
+from squnitary._compiler.emit.scaled import log_mass
+from squnitary._compiler.queries.blocks import by_blocks
+from squnitary._compiler.queries.cross_terms import answerable
+from squnitary._compiler.queries.marginal import log_marginal_of
+from squnitary._compiler.queries.program import Components
+from squnitary._compiler.queries.request import Request, to_given
 from squnitary.bases import Basis, Continuous
 
+_BLOCK_SIZE = 1 << 20  # numbers in the largest array of a block
 
-class Conditional(eqx.Module):
-    """What `model.posterior(x, observed)[variable]` gives.
 
-    Arguments are scalars or have one entry per row; further leading axes map over the rows again.
-    In a row that observes the variable, all the mass sits on the observed value.
-    """
+class FromEnvironments(eqx.Module):
+    """A log density from the environments of the variable's input nodes."""
 
     basis: Basis = eqx.field(static=True)
-    known: Evidence  # of this variable alone: (rows,)
-    log_density: Callable[[Array], Array]  # (rows or 1, points) -> (rows, points)
-    points: Grid
-    missing_masses: Array  # (rows, points), as if no row observed the variable
+    weights: list[Array]  # E of each input node: (components, width, basis size)
 
     @property
+    def point_size(self) -> int:
+        return self.basis.size + sum(weight[:, :, 0].size for weight in self.weights)
+
+    def __call__(self, per_row: list[tuple[Array, Array]], at: Array) -> Array:
+        """(rows, points), at (rows or 1, points). `per_row` has responsibilities and G."""
+        functions, exponent = features(self.basis, at)
+        total: Any = 0
+        for weight, (responsibilities, environment) in zip(self.weights, per_row, strict=True):
+            values = _planar.einsum("ckm,bgm->bcgk", weight, functions.astype(weight.dtype))
+            planar = _planar.split(values)
+            environment *= responsibilities[:, :, None, None]
+            if len(at) == 1:  # then one matrix product serves all rows
+                packed = matrices.outer(planar[0].swapaxes(1, 2))
+                total += _planar.einsum("bckm,cgkm->bg", environment, packed)
+            else:
+                total += matrices.quadratic_form(environment, planar).sum(1)
+        return log_mass(total, exponent)
+
+
+class FromMarginals(eqx.Module):
+    """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
+
+    components: Components
+    variable: ArrayLike
+
+    point_size = 1
+
+    def __call__(self, per_row: tuple[Request, Array], at: Array) -> Array:
+        request, log_evidence = per_row
+        given, _ = to_given(self.components, request)
+        assert given.free is not None
+        free = given.free.at[self.variable].set(False)
+
+        def log_joint(value: Array) -> Array:
+            values = given.evidence.values.at[self.variable].set(value)
+            fixed = given._replace(evidence=given.evidence._replace(values=values), free=free)
+            logs = self.components.log_mix(lambda program: log_marginal_of(program, fixed))
+            is_answerable = answerable(self.components.circuits, jnp.isnan(values), free)
+            return jnp.where(is_answerable, logs, jnp.nan)
+
+        return (jax.lax.map(log_joint, at.T) - log_evidence).T
+
+
+class VariableRows(NamedTuple):
+    """What differs from row to row."""
+
+    known: Evidence  # of the variable alone: (rows,)
+    per_row: Any  # the density's first argument
+    arguments: Array | None  # (rows, values)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows' distributions. Where a row observes the variable, all mass is on its value."""
+
+    basis: Basis
+    known: Evidence
+    log_density: Callable[[Array], Array]
+
+    @cached_property
+    def points(self) -> Grid:
+        return grid(self.basis, self.known)
+
+    @cached_property
+    def is_missing(self) -> Array:
+        return jnp.isnan(self.known.values)[:, None]
+
+    @cached_property
+    def missing_masses(self) -> Array:
+        """(rows, points), as if no row observed the variable."""
+        masses = jnp.exp(self.log_density(self.points.nodes)) * self.points.weights
+        return masses / jnp.where(self.is_missing, masses.sum(1, keepdims=True), 1)
+
     def nodes(self) -> Array:
-        """(rows, points): values at which `masses` gives expectations of smooth functions."""
-        if not isinstance(self.basis, Continuous):
-            return jnp.broadcast_to(self.points.nodes, self.missing_masses.shape)
-        values = self.known.values[:, None]
-        return jnp.where(jnp.isnan(values), self.points.nodes, values)
-
-    @property
-    def masses(self) -> Array:
-        """(rows, points): the probability of each of `nodes`."""
-        values = self.known.values[:, None]
-        at = self.nodes == values
-        return jnp.where(jnp.isnan(values), self.missing_masses, at / at.sum(1, keepdims=True))
-
-    @property
-    def probs(self) -> Array:
-        """(rows, states), for a discrete variable."""
         if isinstance(self.basis, Continuous):
-            raise ValueError(
-                f"{self.basis} is continuous, so it has no probs. Use log_prob or cdf."
-            )
-        return self.masses
+            return self._unless_observed(self.points.nodes, self.known.values[:, None])
+        return jnp.broadcast_to(
+            self.points.nodes, (len(self.is_missing), self.points.nodes.shape[1])
+        )
+
+    def masses(self) -> Array:
+        is_value = self.nodes() == self.known.values[:, None]
+        count = jnp.maximum(is_value.sum(1, keepdims=True), 1)
+        return self._unless_observed(self.missing_masses, is_value / count)
 
     def mean(self) -> Array:
-        return self._unless_observed((self.masses * self.nodes).sum(1), self.known.values)
+        mean = (self.masses() * self.nodes()).sum(1, keepdims=True)
+        return self._unless_observed(mean, self.known.values[:, None])[:, 0]
 
     def variance(self) -> Array:
-        return (self.masses * jnp.square(self.nodes - self.mean()[:, None])).sum(1)
+        return (self.masses() * jnp.square(self.nodes() - self.mean()[:, None])).sum(1)
 
-    def log_prob(self, value: ArrayLike) -> Array:
-        """The log probability or log density of `value`; −inf where it is impossible."""
-        return self._per_row(_log_prob, value)
+    def log_prob(self, values: Array) -> Array:
+        is_possible = True if isinstance(self.basis, Continuous) else is_state(self.basis, values)
+        if self.known.lower is not None and self.known.upper is not None:
+            is_possible &= values >= self.known.lower[:, None]
+            is_possible &= values <= self.known.upper[:, None]
+        logs = jnp.where(is_possible, self.log_density(values), -jnp.inf)
+        logs = self._unless_observed(logs, jnp.log(values == self.known.values[:, None]))
+        return jnp.where(jnp.isnan(values), jnp.nan, logs)
 
-    def cdf(self, value: ArrayLike) -> Array:
-        """The probability of being at most `value`."""
-        return self._per_row(_cdf, value)
+    def cdf(self, values: Array) -> Array:
+        below = jnp.clip(self._each(inverse.cumulative, values), 0, 1)
+        below = self._unless_observed(below, values >= self.known.values[:, None])
+        return jnp.where(jnp.isnan(values), jnp.nan, below)
 
-    def quantile(self, q: ArrayLike) -> Array:
-        """The least value whose cdf reaches `q`."""
-        if is_concrete(q) and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
-            raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
-        return self._per_row(_quantile, q)
+    def quantile(self, levels: Array) -> Array:
+        is_defined = (levels >= 0) & (levels <= 1) & ~jnp.isnan(self.masses()[:, :1])
+        invert = _invert if isinstance(self.basis, Continuous) else inverse.quantile
+        values = self._unless_observed(self._each(invert, levels), self.known.values[:, None])
+        return jnp.where(is_defined, values, jnp.nan)
 
-    def _per_row(self, query: Callable[["Conditional", Array], Array], value: ArrayLike) -> Array:
-        value, rows = jnp.asarray(value, self.known.values.dtype), len(self.known.values)
-        if value.ndim and value.shape[-1] not in (1, rows) and rows > 1:
-            raise ValueError(
-                f"Expected a scalar or one value for each of {rows} rows, not shape {value.shape}. "
-                "To try several values on every row, pass them as a column: values[:, None]."
-            )
-        value = value * jnp.ones(rows, value.dtype)
-        return query(self, value) if value.size else value
+    def _unless_observed(self, if_missing: Array, if_observed: Array) -> Array:
+        return jnp.where(self.is_missing, if_missing, if_observed)
 
-    def _unless_observed(self, missing: Array, observed: Array) -> Array:
-        return jnp.where(jnp.isnan(self.known.values), missing, observed)
-
-
-@partial(jax.jit, static_argnames="basis")
-def conditional(
-    basis: Basis, known: Evidence, log_density: Callable[[Array], Array]
-) -> Conditional:
-    points = grid(basis, known)
-    masses = jnp.exp(log_density(points.nodes)) * points.weights
-    total = masses.sum(1, keepdims=True)
-    total = jnp.where(jnp.isnan(known.values)[:, None], total, 1)
-    return Conditional(basis, known, log_density, points, masses / total)
+    def _each(self, function: Callable[[Grid, Array, Array], Array], values: Array) -> Array:
+        return jax.vmap(partial(function, self.points, self.missing_masses.T), 1, 1)(values)
 
 
-@jax.jit
-def _log_prob(of: Conditional, value: Array) -> Array:
-    logs = of.log_density(value.reshape(-1, len(of.known.values)).T).T.reshape(value.shape)
-    possible = True if isinstance(of.basis, Continuous) else is_state(of.basis, value)
-    if of.known.lower is not None and of.known.upper is not None:
-        possible &= (value >= of.known.lower) & (value <= of.known.upper)
-    logs = of._unless_observed(
-        jnp.where(possible, logs, -jnp.inf), jnp.log(value == of.known.values)
-    )
-    return jnp.where(jnp.isnan(value), jnp.nan, logs)
+@partial(jax.jit, static_argnames=("basis", "method"))
+def answer(
+    density: FromEnvironments | FromMarginals, rows: VariableRows, basis: Basis, method: Any
+) -> Array:
+    """A method of `Block` for all rows. The masses at a quadrature's nodes are never all held."""
 
+    def block(part: VariableRows) -> Array:
+        dtype = part.known.values.dtype
+        known = jax.tree.map(lambda array: array.astype(dtype), part.known)
+        distributions = Block(basis, known, partial(density, part.per_row))
+        if part.arguments is None:
+            return method(distributions)
+        return method(distributions, part.arguments.astype(dtype))
 
-@jax.jit
-def _cdf(of: Conditional, value: Array) -> Array:
-    below = jnp.clip(_each(inverse.cumulative, of, value), 0, 1)
-    return jnp.where(
-        jnp.isnan(value), jnp.nan, of._unless_observed(below, value >= of.known.values)
-    )
-
-
-@jax.jit
-def _quantile(of: Conditional, q: Array) -> Array:
-    defined = (q >= 0) & (q <= 1) & ~jnp.isnan(of.masses[:, 0])
-    found = _each(_invert if isinstance(of.basis, Continuous) else inverse.quantile, of, q)
-    return jnp.where(defined, of._unless_observed(found, of.known.values), jnp.nan)
+    points = len(basis.quadrature()[0]) + (0 if rows.arguments is None else rows.arguments.shape[1])
+    return by_blocks(block, max(_BLOCK_SIZE // (points * density.point_size), 8), rows, axis=0)
 
 
 @jax.custom_jvp
-def _invert(points: Grid, masses: Array, q: Array) -> Array:
-    return inverse.quantile(points, masses, q)
+def _invert(points: Grid, masses: Array, level: Array) -> Array:
+    return inverse.quantile(points, masses, level)
 
 
 @_invert.defjvp
 def _invert_derivative(
     primals: tuple[Grid, Array, Array], tangents: tuple[Grid, Array, Array]
 ) -> tuple[Array, Array]:
-    """Bisection has no slope of its own, so differentiate cdf(t) = q."""
-    (points, masses, _), t = primals, _invert(*primals)
-    _, shift = jax.jvp(partial(inverse.cumulative, value=t), (points, masses), tangents[:2])
-    _, density = jax.jvp(partial(inverse.cumulative, points, masses), (t,), (jnp.ones_like(t),))
-    return t, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)
-
-
-def _each(function: Callable[[Grid, Array, Array], Array], of: Conditional, values: Array) -> Array:
-    flat = values.reshape(-1, len(of.known.values))
-    return jax.vmap(lambda row: function(of.points, of.missing_masses.T, row))(flat).reshape(
-        values.shape
-    )
+    """Bisection has no slope of its own, so differentiate cdf(value) = level."""
+    points, masses, _ = primals
+    value = _invert(*primals)
+    _, shift = jax.jvp(partial(inverse.cumulative, value=value), (points, masses), tangents[:2])
+    cdf = partial(inverse.cumulative, points, masses)
+    _, density = jax.jvp(cdf, (value,), (jnp.ones_like(value),))
+    return value, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)

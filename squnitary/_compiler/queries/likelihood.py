@@ -1,47 +1,41 @@
-"""Amplitudes and probabilities of complete rows, and the normalising constant."""
+"""The probability of complete rows: one sweep of vectors."""
 
-import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit import planar
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.slots import Slots, read
-from squnitary._compiler.lower.schedule import Sweep
-from squnitary._compiler.queries.program import (
-    Program,
-    by_blocks,
-    evaluate,
-    folded_weights,
-    log_mass,
-    plan,
-    root_mass,
-)
+from squnitary._compiler.emit import sweep
+from squnitary._compiler.emit.arithmetic import Given
+from squnitary._compiler.emit.vectors import Vectors
+from squnitary._compiler.lower.plans import Plan, sweep_loops
+from squnitary._compiler.queries import norm
+from squnitary._compiler.queries.blocks import by_blocks
+from squnitary._compiler.queries.program import Components, Program
+from squnitary._compiler.queries.request import Request, to_given
 
 
-def log_amplitude(program: Program, evidence: Evidence) -> Array:
-    """log ψ(x), complex also for a real model, whose ψ may be negative."""
-    lowered, weights = plan(program, "log_prob", evidence.values.shape[1]), folded_weights(program)
-
-    def block(part: Evidence) -> Array:
-        of, slots = evaluate(lowered.vectors, weights, part)
-        value, exponent = read(of, slots, [of.folded.root])
-        mantissa = planar.join(value)[0, 0]
-        phase = jnp.angle(jnp.where(mantissa == 0, 1, mantissa))
-        size = log_mass(jnp.square(value[0, :, 0]).sum(0), exponent[0]) / 2
-        return jax.lax.complex(size, phase)
-
-    return by_blocks(block, lowered.rows, evidence)
+@partial(jax.jit, static_argnames="clip")
+def log_prob(components: Components, request: Request, clip: float | None = None) -> Array:
+    """(rows,): log p(x), and NaN for a bad row."""
+    given, is_valid = to_given(components, request)
+    logs = components.log_mix(lambda program: _log_prob(program, given, clip))
+    return jnp.where(is_valid, logs, jnp.nan)
 
 
-def gram(program: Program) -> tuple[Sweep, Slots]:
-    """Every node's Gram matrix ∫ ℓℓ†, as a sweep of one row with nothing observed."""
-    real = jnp.finfo(program.weights[0].dtype).dtype
-    nothing = Evidence(jnp.full((program.circuit.num_variables, 1), math.nan, real))
-    return evaluate(plan(program, "log_norm", 1).densities, folded_weights(program), nothing)
+def plan(program: Program, batch: int) -> Plan:
+    vectors = program.schedule(Vectors(), batch)
+    return program.plan("log_prob", batch, vectors, sweep_loops("vectors", vectors, batch))
 
 
-def log_norm(program: Program) -> Array:
-    return log_mass(*root_mass(*gram(program)))[0]
+def _log_prob(program: Program, given: Given, clip: float | None) -> Array:
+    arithmetic = Vectors(clip)
+    vectors = program.schedule(arithmetic, given.evidence.values.shape[1])
+    weights = program.fold_weights()
+
+    def block(part: Given) -> Array:
+        return arithmetic.log_mass(sweep.root(vectors, weights, part))
+
+    logs = by_blocks(block, vectors.rows, Given(given.evidence))
+    return logs if program.unitary else logs - norm.log_norm_of(program)

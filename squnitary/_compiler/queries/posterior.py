@@ -1,86 +1,103 @@
-"""Every missing variable's conditional distribution."""
+"""Every missing variable's environment, from one sweep up and one down."""
 
-import operator
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit.evidence import Evidence, features
-from squnitary._compiler.emit.planar import einsum
-from squnitary._compiler.queries.conditional import Conditional, conditional
-from squnitary._compiler.queries.cross_terms import interferes
-from squnitary._compiler.queries.environments import Environments
-from squnitary._compiler.queries.program import log_mass
-from squnitary.bases import Basis
+from squnitary._compiler.emit import sweep
+from squnitary._compiler.emit.arithmetic import Given
+from squnitary._compiler.emit.environments import Environments
+from squnitary._compiler.emit.operands import MarginalSlots, read_operand
+from squnitary._compiler.emit.scaled import log_sum, power_of_two
+from squnitary._compiler.emit.steps import Address, Tables
+from squnitary._compiler.emit.tiles import Tile
+from squnitary._compiler.lower.folds import Fold
+from squnitary._compiler.lower.nodes import InputShape
+from squnitary._compiler.lower.plans import Plan
+from squnitary._compiler.lower.schedule import Sweep
+from squnitary._compiler.queries import norm
+from squnitary._compiler.queries.blocks import by_blocks
+from squnitary._compiler.queries.masked_work import MaskedWork
+from squnitary._compiler.queries.program import Components, Program
+from squnitary._compiler.queries.request import Request, to_given
 
 
-class Posterior(eqx.Module):
-    """What `model.posterior` gives. Index it by variable to get that variable's `Conditional`."""
+class GroupPosterior(NamedTuple):
+    """What the components of one circuit say.
 
-    log_evidence: Array  # (rows,): the log marginal probability of what is given
-    evidence: Evidence
-    free: Array  # (variables, rows)
-    parts: list[tuple[Array, Environments]]  # for each circuit, its components' shares of each row
-    log_marginal: Callable[[Evidence, Array], Array]
+    A component's density of a missing variable at t is Σ G · pack(f f†), where f = E φ(t), summed
+    over the variable's input nodes.
+    """
 
-    def __len__(self) -> int:
-        return len(self.evidence.values)
-
-    def __getitem__(self, variable: int) -> Conditional:
-        variable = operator.index(variable)
-        if not -len(self) <= variable < len(self):
-            raise IndexError(f"There is no variable {variable}: the model has {len(self)}.")
-        variable %= len(self)
-        index = jnp.asarray(variable)  # as an array, so that all variables share compilations
-        circuits = [environments.circuit for _, environments in self.parts]
-        basis = circuits[0].bases[variable]
-        # Every circuit is asked, since any of them may refuse.
-        crossed = [interferes(c, self.evidence.values, self.free, variable) for c in circuits]
-        if any(crossed):
-            log_density = _FromMarginals(
-                self.log_marginal, self.evidence, self.free, self.log_evidence, index
-            )
-        else:
-            parts = [(shares, *pair) for shares, found in self.parts for pair in found.of(variable)]
-            log_density = _FromEnvironments(basis, parts)
-        known = jax.tree.map(lambda array: jnp.take(array, index, 0), self.evidence)
-        return conditional(basis, known, log_density)
+    responsibilities: Array  # (rows, components): their probabilities given the row
+    environments: dict[int, Array]  # G by input fold: (rows, components, nodes, width, width)
 
 
-class _FromEnvironments(eqx.Module):
-    """Σ share · f(t)ᵀ G f̄(t), over components c and input nodes n."""
-
-    basis: Basis = eqx.field(static=True)
-    parts: list[tuple[Array, Array, Array]]  # shares, G and E
-
-    def __call__(self, at: Array) -> Array:
-        functions, exponent = features(self.basis, at)
-        total: Any = 0
-        for shares, matrices, weights in self.parts:
-            f = einsum("cnkm,bgm->cbngk", weights, functions.astype(weights.dtype))
-            density = (jnp.matmul(f, matrices, precision="highest") * f.conj()).real.sum((2, 4))
-            total += einsum("cb,cbg->bg", shares, density)
-        return log_mass(total, exponent)
+class PosteriorRows(NamedTuple):
+    log_evidence: Array  # (rows,)
+    values: Array  # (rows, variables): NaN where missing, and throughout an impossible row
+    groups: list[GroupPosterior]
 
 
-class _FromMarginals(eqx.Module):
-    """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
+@jax.jit
+def posterior(components: Components, request: Request) -> PosteriorRows:
+    given, is_valid = to_given(components, request)
+    log_joints = []
+    environments = []
+    for group in components.groups:
+        logs, by_fold = group.map(lambda program: _environments(program, given))
+        log_joints.append(components.log_probabilities(group)[:, None] + logs)
+        environments.append(jax.tree.map(lambda array: array.swapaxes(0, 1), by_fold))
+    log_evidence = jnp.where(is_valid, log_sum(jnp.concatenate(log_joints)), jnp.nan)
+    groups = [
+        GroupPosterior(jnp.exp(log_joint - log_evidence).T, by_fold)
+        for log_joint, by_fold in zip(log_joints, environments, strict=True)
+    ]
+    values = jnp.where(log_evidence > -jnp.inf, given.evidence.values, jnp.nan).T
+    return PosteriorRows(log_evidence, values, groups)
 
-    log_marginal: Callable[[Evidence, Array], Array]
-    evidence: Evidence
-    free: Array
-    log_evidence: Array
-    variable: Array
 
-    def __call__(self, at: Array) -> Array:
-        free = self.free.at[self.variable].set(False)
+def plan(program: Program, batch: int, observed: np.ndarray | None = None) -> Plan:
+    work = MaskedWork(program, program.schedule(Environments(), batch), batch, observed)
+    return work.plan("posterior", work.forward_loops() + work.backward_loops())
 
-        def one(value: Array) -> Array:
-            values = self.evidence.values.at[self.variable].set(value)
-            return self.log_marginal(self.evidence._replace(values=values), free)
 
-        return (jax.lax.map(one, at.T) - self.log_evidence).T
+def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Array]]:
+    """The log evidence, and each input node's gradient of it."""
+    arithmetic = Environments(given.evidence.restricts)
+    schedule = program.schedule(arithmetic, given.evidence.values.shape[1])
+    weights = program.fold_weights()
+    grams, log_norm = norm.grams_of(program)
+
+    def block(part: Given) -> tuple[Array, dict[int, Array]]:
+        part = part._replace(grams=grams)
+        slots = sweep.forward(schedule, weights, part)
+        root = arithmetic.root(schedule, part, slots)
+        logs = arithmetic.log_mass(root)
+        to_root = jax.grad(lambda root: arithmetic.log_mass(root).sum(), allow_int=True)(root)
+        state = arithmetic.seed(schedule, part, slots, to_root, None)
+        cotangents = sweep.cotangents(schedule, weights, part, state).matrices
+        by_fold = {
+            number: _by_true_matrices(schedule, fold, part, slots, cotangents)
+            for number, fold in enumerate(schedule.folded.folds)
+            if isinstance(fold.shape, InputShape)
+        }
+        return logs, by_fold
+
+    logs, by_fold = by_blocks(block, schedule.rows, given)
+    return logs - log_norm, by_fold
+
+
+def _by_true_matrices(
+    schedule: Sweep, fold: Fold, given: Given, slots: MarginalSlots, cotangents: Tables
+) -> Array:
+    """(rows, nodes, width, width). The cotangents are by the matrices without their exponents."""
+    nodes = np.array(fold.nodes, np.int32)
+    address = Address(nodes, np.array([schedule.slots.of_node[n] for n in fold.nodes], np.int32))
+    whole = Tile(jnp.ones((len(nodes), schedule.rows), bool))
+    exponent = read_operand(schedule, whole, fold.shape.width, address, given, slots).exponent
+    gradient = whole.take(cotangents[fold.shape.width].value, address.slot)
+    return (gradient * power_of_two(-2 * exponent, gradient.dtype)[..., None, None]).swapaxes(0, 1)

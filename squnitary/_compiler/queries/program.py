@@ -1,103 +1,125 @@
-"""A circuit with its weights, and the steps that all queries share."""
+"""Circuits with their weights, as queries take them."""
 
-import math
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit import sweep
-from squnitary._compiler.emit.densities import Density
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.slots import Slots, Value, read, start
-from squnitary._compiler.emit.weights import fold_weights
-from squnitary._compiler.lower.folds import fold
-from squnitary._compiler.lower.plans import Machine, Plan, Query, lower
-from squnitary._compiler.lower.schedule import ACCELERATOR, CPU, Sweep
+from squnitary import _xla
+from squnitary._compiler.emit.arithmetic import Arithmetic
+from squnitary._compiler.emit.scaled import log_mass, log_sum
+from squnitary._compiler.lower.folds import Folded, fold
+from squnitary._compiler.lower.padding import padded, resize_stacks
+from squnitary._compiler.lower.plans import Loop, Plan
+from squnitary._compiler.lower.schedule import Sweep, block_rows, row_size, schedule
+from squnitary._compiler.lower.targets import ACCELERATOR, CPU, Target
 from squnitary.circuit.ir import Circuit
 
 
+def current_target() -> Target:
+    return CPU if _xla.runs_on_cpu() else ACCELERATOR
+
+
 class Program(eqx.Module):
-    weights: tuple[Array, ...]
+    """One circuit, its stacks of weights, and the kind of device to plan for."""
+
+    stacks: tuple[Array, ...]
     circuit: Circuit = eqx.field(static=True)
     unitary: bool = eqx.field(static=True)
+    target: Target = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.stacks[0].dtype
+
+    @property
+    def real_dtype(self) -> jnp.dtype:
+        return jnp.finfo(self.dtype).dtype
+
+    @property
+    def folded(self) -> Folded:
+        return fold(padded(self.circuit))
+
+    def fold_weights(self) -> list[Array]:
+        """An array for each fold."""
+        stacks = [jnp.asarray(stack) for stack in self.stacks]
+        if padded(self.circuit) != self.circuit:
+            stacks = resize_stacks(self.circuit, padded(self.circuit), stacks)
+        return self.folded.weights(stacks)
+
+    def schedule(self, arithmetic: Arithmetic, batch: int, extra_size: int = 0) -> Sweep:
+        """The sweep for one block of a batch. A row needs `extra_size` numbers beside its slots."""
+        size = row_size(self.folded, arithmetic) + extra_size
+        rows = block_rows(batch, size, arithmetic, self.target)
+        return schedule(self.folded, arithmetic, rows, self.target)
+
+    def plan(
+        self, query: str, batch: int, sweep: Sweep, loops: list[Loop], status: Any = None
+    ) -> Plan:
+        size = row_size(self.folded, sweep.arithmetic)
+        return Plan(query, batch, sweep, tuple(loops), size, np.dtype(self.dtype), status)
 
 
-def machine(dtype: jnp.dtype) -> Machine:
-    target = CPU if jax.default_backend() == "cpu" else ACCELERATOR
-    return Machine(target, dtype.itemsize, dtype.kind == "c")
+class Group(NamedTuple):
+    """The components that have one circuit. They share a loop, and its compilation."""
+
+    numbers: list[int]
+    programs: list[Program]
+
+    def stacked(self) -> Program:
+        """One program whose stacks have a leading axis of components."""
+        return jax.tree.map(lambda *stacks: jnp.stack(stacks), *self.programs)
+
+    def map(self, query: Callable[[Program], Any]) -> Any:
+        """The answers, with a leading axis of components."""
+        if len(self.programs) == 1:
+            return jax.tree.map(lambda answer: answer[None], query(self.programs[0]))
+        return jax.lax.map(query, self.stacked())
 
 
-def plan(
-    program: Program, query: Query, batch: int, observed: tuple[bool, ...] | None = None
-) -> Plan:
-    return lower(program.circuit, query, batch, machine(program.weights[0].dtype), observed)
+class Components(eqx.Module):
+    """A mixture, with πᵢ = |amplitudesᵢ|², or a single model with no amplitudes."""
 
+    programs: tuple[Program, ...]
+    amplitudes: Array | None = None  # (1, components)
 
-def folded_weights(program: Program) -> list[Array]:
-    return fold_weights(fold(program.circuit), program.weights)
+    @property
+    def circuits(self) -> list[Circuit]:
+        """The distinct ones."""
+        return list(dict.fromkeys(program.circuit for program in self.programs))
 
+    @property
+    def real_dtype(self) -> jnp.dtype:
+        return self.programs[0].real_dtype
 
-def evaluate(of: Sweep | None, weights: list[Array], evidence: Evidence) -> tuple[Sweep, Slots]:
-    """Run a sweep that needs nothing from another."""
-    assert of is not None
-    return of, sweep.run(of, weights, evidence, start(of, weights[0].dtype))
+    @property
+    def groups(self) -> list[Group]:
+        numbers = defaultdict(list)
+        for number, program in enumerate(self.programs):
+            numbers[program.circuit].append(number)
+        return [Group(own, [self.programs[n] for n in own]) for own in numbers.values()]
 
+    def log_probabilities(self, group: Group) -> Array:
+        """log π of a group's components."""
+        if self.amplitudes is None:
+            return jnp.zeros(1, self.real_dtype)
+        amplitudes = jnp.asarray(self.amplitudes)[0, np.array(group.numbers)]
+        return log_mass(jnp.square(amplitudes.real) + jnp.square(amplitudes.imag))
 
-def root_mass(of: Sweep, slots: Slots) -> tuple[Array, Array]:
-    return mass(*read(of, slots, [of.folded.root]))
+    def log_terms(self, query: Callable[[Program], Any]) -> Any:
+        """log πᵢ + query(programᵢ), on a leading axis of components in the order of `groups`."""
 
+        def weighted(group: Group) -> Any:
+            logs = self.log_probabilities(group)
+            return jax.tree.map(lambda answers: (answers.T + logs).T, group.map(query))
 
-def mass(value: Value, exponent: Array) -> tuple[Array, Array]:
-    """The root's R or |ℓ|², as a mantissa and the exponent of its square root."""
-    if not isinstance(value, Density):
-        return jnp.square(value[0, :, 0]).sum(0), exponent[0]
-    return value.matrix[0, :, 0, 0].real, exponent[0]
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(weighted, self.groups))
 
-
-def log_mass(mantissa: Array, exponent: Array | int = 0) -> Array:
-    """log(mantissa · 4^exponent). At zero it is −inf, with a zero gradient."""
-    zero = mantissa <= 0
-    logarithm = jnp.log(jnp.where(zero, 1, mantissa))
-    return jnp.where(
-        zero, -jnp.inf, logarithm + jnp.asarray(exponent, mantissa.dtype) * math.log(4)
-    )
-
-
-def log_sum(logs: Array) -> Array:
-    """logsumexp over the first axis, with a zero gradient where all terms are −inf."""
-    if len(logs) == 1:
-        return logs[0]
-    top = jax.lax.stop_gradient(logs.max(0))
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    return log_mass(jnp.exp(logs - top).sum(0)) + top
-
-
-def by_blocks(function: Callable[..., Any], rows: int, evidence: Evidence, *extra: Array) -> Any:
-    """Apply `function` to blocks of `rows` rows, so that memory does not grow with the batch.
-
-    Arguments have rows on their last axis, or length 1 there if all rows agree. Results have them
-    on their first. A block takes every n-th row, which leaves rows sharded as they were.
-    """
-    batch = evidence.values.shape[1]
-    if rows == batch:
-        return function(evidence, *extra)
-    blocks = -(-batch // rows)
-    arguments = (evidence._replace(allowed=None), *extra)
-    per_row, shared = eqx.partition(arguments, lambda array: array.shape[-1] == batch)
-
-    def cut(array: Array) -> Array:
-        array = jnp.pad(array, ((0, 0), (0, blocks * rows - batch)))
-        return array.reshape(len(array), rows, blocks).transpose(2, 0, 1)
-
-    def run(block: Any) -> Any:
-        part, *rest = eqx.combine(block, shared)
-        return function(part._replace(allowed=evidence.allowed), *rest)
-
-    def join(result: Array) -> Array:
-        return result.swapaxes(0, 1).reshape(blocks * rows, *result.shape[2:])[:batch]
-
-    return jax.tree.map(join, jax.lax.map(run, jax.tree.map(cut, per_row)))
+    def log_mix(self, query: Callable[[Program], Any]) -> Any:
+        """log Σᵢ πᵢ exp query(programᵢ), for a query that gives logarithms."""
+        return jax.tree.map(log_sum, self.log_terms(query))

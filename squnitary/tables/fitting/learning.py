@@ -14,7 +14,7 @@ from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
 from squnitary.tables.columns.names import with_text_names
 from squnitary.tables.fitting import padding
-from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.margins import with_margins
 from squnitary.tables.fitting.mixtures import Candidate, Setting, Trainer
 from squnitary.tables.fitting.rows import Rows
@@ -171,11 +171,13 @@ def _make_trainer(rows: Rows, width: int, rng: np.random.Generator) -> Trainer:
     states = tuple(column.states for column in rows.columns)
     incomplete = np.isnan(rows.states).any(axis=1).mean()
     masked = incomplete > (0 if rows.states.size < _SMALL_CELLS else 0.5)
-    return Trainer(graph, states, width, Kernels(bool(masked)), rng)
+    return Trainer(graph, states, width, ComponentSteps(bool(masked)), rng)
 
 
 def _merge(trainer: Trainer, width: int, parts: list[tuple[Candidate, float]]) -> Mixture:
     """Weighted candidates as one mixture on one circuit, so that each query compiles once."""
     circuit = trainer.circuit(width)
     components = [padding.trim(model, circuit) for part, _ in parts for model in part.components]
-    return Mixture(components, np.concatenate([part.shares * weight for part, weight in parts]))
+    return Mixture(
+        components, np.concatenate([part.probabilities * weight for part, weight in parts])
+    )

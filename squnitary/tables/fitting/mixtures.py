@@ -4,20 +4,23 @@ Each component trains only on the rows that it is responsible for. So a step cos
 many components there are, and all of them share one compiled program.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from squnitary._compiler.lower.padding import uniform
+from squnitary._compiler.parallel import cores
 from squnitary.bases import Categorical
 from squnitary.circuit import Circuit, Input, build
 from squnitary.models import Model, compile
 from squnitary.regions import RegionGraph
 from squnitary.tables.fitting import padding
-from squnitary.tables.fitting.kernels import Kernels
+from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.rows import Rows
 from squnitary.training import initialize
 
@@ -25,7 +28,7 @@ ROUNDS = 4
 # The noise on ordered cells, and the learning rate: short steps stay near the smooth start.
 SMOOTHING = {"light": (0.1, 0.05), "medium": (0.3, 0.025), "heavy": (0.6, 0.015)}
 _START_ROWS, _START_NOISE = 1000, 0.6
-_NEGLIGIBLE = 1e-5  # a component is not asked again about a row of which its share is less
+_NEGLIGIBLE = 1e-5  # a component is not asked again about a row for which it is less responsible
 _MOST_STEPS = 256  # whose rows are drawn at once
 
 
@@ -42,7 +45,7 @@ class Candidate(NamedTuple):
     """A mixture of padded circuits."""
 
     components: list[Model]
-    shares: np.ndarray
+    probabilities: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Trainer:
     graph: RegionGraph
     states: tuple[int, ...]
     width: int  # the largest
-    kernels: Kernels
+    steps: ComponentSteps
     rng: np.random.Generator
 
     def circuit(self, width: int) -> Circuit:
@@ -72,7 +75,8 @@ class Trainer:
         """Start each component from a cluster of the rows, and give it `steps` steps."""
         members = rows.clusters(setting.components, self.rng)
         members = members[members.any(axis=1)]
-        blank, components = compile(self.circuit(setting.width)), []
+        blank = compile(self.circuit(setting.width))
+        components = []
         for weights in members:
             sample = rows.draw(weights, _START_ROWS, _START_NOISE, self.rng)
             key = jax.random.key(self.rng.integers(2**31))
@@ -94,32 +98,48 @@ class Trainer:
         return self._improve(candidate, rows, members, noise, rates)
 
     def score(self, candidate: Candidate, states: np.ndarray) -> np.ndarray:
-        logs = [self.kernels.score(component, states) for component in candidate.components]
-        return np.asarray(logsumexp(logs, axis=0, b=candidate.shares[:, None]))
+        """log p of each row."""
+        logs = _on_all_cores(partial(self.steps.score, rows=states), candidate.components)
+        return np.asarray(logsumexp(logs, axis=0, b=candidate.probabilities[:, None]))
 
     @cached_property
     def _outer(self) -> Circuit:
-        return padding.uniform(self.circuit(self.width))
+        return uniform(self.circuit(self.width))
 
     def _responsibilities(
         self, candidate: Candidate, rows: Rows, before: np.ndarray | None
     ) -> np.ndarray:
-        logs = np.full((len(candidate.shares), len(rows)), -np.inf)
+        logs = np.full((len(candidate.probabilities), len(rows)), -np.inf)
         if len(logs) == 1:
             return np.ones_like(logs)
-        for number, (component, share) in enumerate(zip(*candidate, strict=True)):
+
+        def log_joint(number: int) -> None:
             asked = slice(None) if before is None else before[number] > _NEGLIGIBLE
-            logs[number, asked] = np.log(share) + self.kernels.score(component, rows.states[asked])
+            own = self.steps.score(candidate.components[number], rows.states[asked])
+            logs[number, asked] = np.log(candidate.probabilities[number]) + own
+
+        _on_all_cores(log_joint, range(len(logs)))
         return softmax(np.maximum(logs, -1e30), axis=0) + 1e-12
 
     def _improve(
         self, candidate: Candidate, rows: Rows, members: np.ndarray, noise: float, rates: np.ndarray
     ) -> Candidate:
         rates = rates * np.minimum(1, np.arange(1, len(rates) + 1) / 4)  # the moments start afresh
-        components = list(candidate.components)
-        for start in range(0, len(rates), _MOST_STEPS):
-            part = rates[start : start + _MOST_STEPS]
-            for number, weights in enumerate(members):
-                drawn = rows.draw(weights, len(part) * self.kernels.batch, noise, self.rng)
-                components[number] = self.kernels.descend(components[number], drawn, part, self.rng)
+        # Each component has a stream of its own, so that the order of the threads does not matter.
+        streams = self.rng.spawn(len(members))
+
+        def improve(number: int) -> Model:
+            component = candidate.components[number]
+            rng = streams[number]
+            for start in range(0, len(rates), _MOST_STEPS):
+                part = rates[start : start + _MOST_STEPS]
+                drawn = rows.draw(members[number], len(part) * self.steps.batch, noise, rng)
+                component = self.steps.descend(component, self.steps.batches(drawn, rng), part)
+            return component
+
+        components = _on_all_cores(improve, range(len(members)))
         return Candidate(components, members.sum(axis=1) / members.sum())
+
+
+def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return cores.in_threads(function, items, min(len(items), cores.available_cores()))

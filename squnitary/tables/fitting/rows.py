@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from squnitary.tables.columns.kinds import Categories, Numbers
+from squnitary.training.clusters import k_means
 
-_CLUSTER_ROUNDS = 10
 _CLUSTER_LABELS = 8  # the commonest labels of a column place a row; the others count as one
 
 
@@ -15,7 +15,8 @@ class Rows:
     """`states` is (rows, variables), with NaN for a hole."""
 
     def __init__(self, columns: Sequence[Categories | Numbers], states: np.ndarray) -> None:
-        self.columns, self.states = columns, states
+        self.columns = columns
+        self.states = states
         self._edges = {
             v: np.array(c.edges) for v, c in enumerate(columns) if isinstance(c, Numbers)
         }
@@ -37,7 +38,8 @@ class Rows:
         scores = self._normal_scores(states, rng)
         known = (~np.isnan(scores)).astype(float)
         mean = np.nansum(scores, axis=0) / np.maximum(known.sum(0), 1)
-        centred, pairs = np.nan_to_num(scores - mean), np.maximum(known.T @ known, 1)
+        centred = np.nan_to_num(scores - mean)
+        pairs = np.maximum(known.T @ known, 1)
         covariance = centred.T @ centred / pairs
         covariance += noise / 2 * (np.diag(np.diag(covariance)) - covariance)
         variances, axes = np.linalg.eigh(covariance)  # holes can make some negative
@@ -51,16 +53,7 @@ class Rows:
         """(count, rows), one where a row belongs: k-means over the cells that are observed."""
         if count == 1:
             return np.ones((1, len(self)))
-        points = self._coordinates(rng)
-        known = (~np.isnan(points)).astype(np.float32)
-        points = np.nan_to_num(points - np.nansum(points, axis=0) / np.maximum(known.sum(0), 1))
-        centres = points[rng.choice(len(self), count, replace=count > len(self))] / 2
-        members = np.zeros((count, len(self)), np.float32)
-        for _ in range(_CLUSTER_ROUNDS):
-            nearest = (2 * points @ centres.T - known @ np.square(centres).T).argmax(1)
-            members = np.eye(count, dtype=np.float32)[:, nearest]
-            centres = members @ points / (members @ known + 1)
-        return members.astype(float)
+        return k_means(self._coordinates(rng), count, rng)
 
     def _coordinates(self, rng: np.random.Generator) -> np.ndarray:
         parts = [self._normal_scores(self.states, rng)]

@@ -17,7 +17,8 @@ HOLE_WORK = 12  # a cell of a row with holes
 _STEP_WORK = 3  # a cell of a gradient step
 _COMPONENTS = (1, 4, 12, 32)
 _COMPONENT_ROWS = 30  # the fewest, on average
-_EPOCHS, _STEPS = 20, (100, 400)
+_EPOCHS = 20
+_STEPS = (100, 400)  # the fewest and the most for a component
 _PRIOR_ROWS = 0.5  # that each candidate is taken to explain, so that a few rows decide little
 _LEAST_SHARE = 0.1  # of the largest share. Below it, a mixture is not worth its time in queries
 _MOST_COMPONENTS = 48
@@ -38,7 +39,7 @@ class Search:
 
     def run(self) -> None:
         rows = len(self.train)
-        smoothing = "heavy" if rows < 1000 else "medium" if rows < 3000 else "light"
+        smoothing = "heavy" if rows < 1000 else ("medium" if rows < 3000 else "light")
         first = Setting(self.widths[0], self.components or 1, smoothing)
         self._try(first)
         for setting in self._variations(first):  # these are cheapest now
@@ -47,7 +48,8 @@ class Search:
         while True:
             best = max(self.tried, key=lambda setting: self.tried[setting][1].mean())
             neighbours = filter(self._affordable, [*self._larger(best), *self._variations(best)])
-            if (setting := next(neighbours, None)) is None:
+            setting = next(neighbours, None)
+            if setting is None:
                 return
             self._try(setting)
 
@@ -56,20 +58,19 @@ class Search:
         logs = {setting: scores for setting, (_, scores) in self.tried.items()}
         floor = self.trainer.score(independent, self.validation)
         shares = dict(zip(logs, _shares([*logs.values(), floor]), strict=False))
+        least_share = _LEAST_SHARE * max(shares.values())
         kept: list[Setting] = []
         for setting in sorted(shares, key=shares.__getitem__, reverse=True):
-            useful = setting.components == 1 or shares[setting] >= _LEAST_SHARE * max(
-                shares.values()
-            )
+            useful = setting.components == 1 or shares[setting] >= least_share
             size = sum(other.components for other in (*kept, setting))
             if not kept or (useful and size <= _MOST_COMPONENTS):
                 kept.append(setting)
-        *found, rest = _shares([*(logs[setting] for setting in kept), floor])
-        return dict(zip(kept, found, strict=True)), rest
+        *kept_shares, rest = _shares([*(logs[setting] for setting in kept), floor])
+        return dict(zip(kept, kept_shares, strict=True)), rest
 
     def steps(self, setting: Setting) -> int:
         """For each component."""
-        per_epoch = len(self.train) / setting.components / self.trainer.kernels.batch
+        per_epoch = len(self.train) / setting.components / self.trainer.steps.batch
         if self.epochs is not None:
             return math.ceil(self.epochs * per_epoch)
         affordable = WORK / 12 / setting.components / self._row_work / self._step_rows
@@ -103,14 +104,15 @@ class Search:
 
     @property
     def _step_rows(self) -> int:
-        return _STEP_WORK * self.trainer.kernels.batch
+        return _STEP_WORK * self.trainer.steps.batch
 
     @property
     def _row_work(self) -> float:
-        return row_work(self.train.states, self.trainer.kernels.masked)
+        return row_work(self.train.states, self.trainer.steps.masked)
 
 
 def row_work(states: np.ndarray, masked: bool) -> float:
+    """The work of scoring an average row. Four cells stand for a step's fixed cost."""
     incomplete = 1.0 if masked else np.isnan(states).any(axis=1).mean()
     return float((states.shape[1] + 4) * (1 + (HOLE_WORK - 1) * incomplete))
 

@@ -1,4 +1,4 @@
-"""A team of threads takes the steps of the single program, which test_fit.py checks."""
+"""Threads and meshes take the steps of the single program, which test_fit.py checks."""
 
 import jax
 import joblib
@@ -9,8 +9,9 @@ import pytest
 
 import squnitary as sq
 from squnitary._compiler.lower import division
-from squnitary.training import Batch, Stepper
-from squnitary.training.team import Solo, Team, quickest
+from squnitary._compiler.parallel import forest_threads
+from squnitary.training import Batch, Stepper, steppers
+from squnitary.training.steppers import ByForests, ByRows, SingleProgram, select_stepper
 
 ROWS, STEPS = 16, 3
 
@@ -68,24 +69,46 @@ def assert_close(found, expected, tolerance):
             Stepper("retraction"),
         ),
         (2, sq.regions.balanced_tree(4), sq.Categorical(4), {"width": 1}, Stepper("landing_pc")),
+        (
+            2,
+            sq.regions.balanced_tree(6),
+            sq.Categorical(4),
+            {"width": 5, "product": "hadamard", "unitary": False},
+            Stepper("adam"),
+        ),
+        (
+            2,
+            sq.regions.balanced_tree(7),
+            sq.Categorical(4),
+            {},
+            Stepper("landing_pc", jax.make_mesh((2, 2), ("rows", "folds"))),
+        ),
     ],
 )
-def test_a_team_takes_the_steps_of_one_program(cores, count, graph, basis, options, stepper):
+def test_forests_take_the_steps_of_one_program(cores, count, graph, basis, options, stepper):
     cores(count)
     with jax.enable_x64(double := options.get("dtype") == "complex128"):
         model = sq.compile(graph, basis, key=jax.random.key(0), **{"width": 3} | options)
         model = without_last_state(without_last_state(model).project())
-        batch, team = batches(model), quickest(stepper, model, ROWS, 0)
+        batch, forests = batches(model), select_stepper(stepper, model, ROWS, 0)
         rates = np.array([0.1, 0.05, 0.02], batch.x.dtype)
-        expected = stepper.run(stepper.begin(model), batch, None, rates, STEPS)
-        state, *first = team.run(team.begin(model), batch, None, rates, 1)
+        alone = Stepper(stepper.optimizer, None, stepper.clip)
+        expected = alone.run(alone.begin(model), batch, None, rates, STEPS)
+        state, *first = forests.run(forests.begin(model), batch, None, rates, 1)
         rest = Batch(batch.x[1:], batch.counted[1:])
-        state, *later = team.run(team.resume(team.whole(state)), rest, None, rates[1:], STEPS - 1)
+        state, *later = forests.run(
+            forests.resume(forests.whole(state)), rest, None, rates[1:], STEPS - 1
+        )
         figures = [np.concatenate([a[:1], b]) for a, b in zip(first, later, strict=True)]
-        assert len(state) == count
+        assert isinstance(forests, ByForests)
+        assert len(forests._setup.division.forests) == count
         assert list(figures[1]) == [1] * STEPS
-        assert_close((team.whole(state), *figures), expected, 1e-10 if double else 2e-4)
+        trained, moments = forests.whole(state)
+        trained = stepper.devices.take_model(trained, model)
+        assert_close(((trained, moments), *figures), expected, 1e-10 if double else 2e-4)
         psi = oracle.amplitude(model.circuit, model.layer_weights(), batch.x[0, 1:])
+        if not model.unitary:
+            psi /= np.linalg.norm(oracle.dense(model.circuit, model.layer_weights()))
         assert figures[0][0] == pytest.approx(-np.log(np.abs(psi) ** 2).mean(), rel=1e-4)
 
 
@@ -97,7 +120,7 @@ def test_fit_resumes_to_the_same_bits_and_on_another_number_of_cores(
     alone = fit()
     cores(2)
     with monkeypatch.context() as patch:
-        patch.delattr(Solo, "model")
+        patch.delattr(SingleProgram, "model")
         whole = fit()
         interrupt(2, checkpoint=tmp_path / "same.npz")
         resumed = fit(checkpoint=tmp_path / "same.npz")
@@ -112,20 +135,42 @@ def test_fit_resumes_to_the_same_bits_and_on_another_number_of_cores(
         assert_close(fit(checkpoint=tmp_path / f"{before}.npz")[0], alone[0], 1e-3)
 
 
-def test_one_program_takes_the_steps_that_a_team_cannot(cores, model):
+def test_rows_are_divided_where_a_tree_cannot_be(cores, model, monkeypatch):
     cores(2)
-    stepper, mesh = Stepper("landing_pc"), jax.make_mesh((2,), ("rows",))
-    free = sq.compile(sq.regions.balanced_tree(4), sq.Categorical(3), width=3, unitary=False)
+    monkeypatch.setattr(steppers, "MIN_WORK", 1)
+    stepper = Stepper("landing_pc")
     clipped = optax.chain(optax.clip_by_global_norm(1), sq.landing(0.1))
     noise = optax.add_noise(0.01, 0.5, jax.random.key(0))
     noisy = sq.optim.matrixwise(optax.chain(noise, sq.optim.tangent(), sq.optim.land(0.1)))
-    assert isinstance(quickest(stepper, model, 32, 0), Team)
+    assert type(select_stepper(stepper, model, 64, 0)) is ByForests
     for arguments in [
-        (stepper, model, 24, 8),
-        (stepper, sq.Mixture([model, model], [0.5, 0.5]), 32, 0),
-        (stepper, free, 32, 0),
-        (Stepper(clipped), model, 32, 0),
-        (Stepper(noisy), model, 32, 0),
-        (Stepper("landing_pc", mesh), model, 32, 0),
+        (stepper, model, 56, 8),
+        (stepper, sq.Mixture([model, model], [0.5, 0.5]), 64, 0),
+        (Stepper(clipped), model, 64, 0),
+        (Stepper(noisy), model, 64, 0),
     ]:
-        assert isinstance(quickest(*arguments), Solo)
+        assert type(select_stepper(*arguments)) is ByRows
+    on_mesh = Stepper("landing_pc", jax.make_mesh((2,), ("rows",)))
+    assert type(select_stepper(on_mesh, model, 64, 0)) is SingleProgram
+    assert type(select_stepper(stepper, model, 24, 8)) is SingleProgram
+
+
+def test_threads_for_uneven_parts_of_the_rows_take_the_steps_of_one_program(model, rows):
+    stepper = Stepper("landing_pc")
+    complete = Batch(rows[:80].reshape(2, 40, 4).astype("f"), np.arange(80).reshape(2, 40) % 7 > 0)
+    arguments = complete, None, np.float32([0.1, 0.05]), 2
+    threads = ByRows(stepper, 3)
+    expected = stepper.run(stepper.begin(model), *arguments)
+    assert_close(threads.run(threads.begin(model), *arguments), expected, 2e-4)
+
+
+def test_an_error_in_one_thread_reaches_the_caller_and_frees_the_others():
+    meeting = forest_threads._Meeting(3)
+
+    def work(number):
+        if number == 2:
+            raise KeyError("the last thread")
+        return meeting.all_gather(number, np.zeros(1))
+
+    with pytest.raises(KeyError, match="the last thread"):
+        meeting.run(work)

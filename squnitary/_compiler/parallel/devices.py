@@ -31,40 +31,67 @@ class Devices:
 
     @property
     def folds(self) -> int:
+        """Among how many devices the weights are divided."""
         return 1 if self.mesh is None else self.mesh.shape.get(FOLDS, 1)
 
     @property
     def rows(self) -> int:
+        """Among how many devices the rows are divided."""
         return 1 if self.mesh is None else self.mesh.size // self.folds
 
     @property
-    def shared(self) -> bool:
-        """Whether other processes take part."""
+    def row_axes(self) -> tuple[str, ...]:
+        names = () if self.mesh is None else self.mesh.axis_names
+        return tuple(name for name in names if name != FOLDS)
+
+    @property
+    def has_other_processes(self) -> bool:
         return self.mesh is not None and self.mesh.is_multi_process
 
     @property
     def leads(self) -> bool:
         """Whether this is the one process that writes files and shows progress."""
-        return not self.shared or jax.process_index() == 0
+        return not self.has_other_processes or jax.process_index() == 0
 
     def agree(self, choice: bool) -> bool:
         """The leading process's choice."""
-        return bool(multihost_utils.broadcast_one_to_all(choice)) if self.shared else choice
+        return (
+            bool(multihost_utils.broadcast_one_to_all(choice))
+            if self.has_other_processes
+            else choice
+        )
 
     def put_model(self, model: Any) -> Any:
         """The model on the mesh, with spare matrices appended so that every stack divides."""
         if self.mesh is None:
             return model
-        padded = jax.tree.map(lambda weight: _pad(np.asarray(weight), self.folds), model)
-        return jax.tree.map(_put, padded, self._shardings(padded, padded))
+        padded = jax.tree.map(lambda weight: _with_spares(np.asarray(weight), self.folds), model)
+        return jax.tree.map(put, padded, self._shardings(padded, padded))
 
     def put_rows(self, batch: Any) -> Any:
         """Arrays shaped (steps, rows, …), divided by rows."""
         if self.mesh is None:
             return batch
-        axes = tuple(name for name in self.mesh.axis_names if name != FOLDS)
-        sharding = NamedSharding(self.mesh, PartitionSpec(None, axes or None))
-        return jax.tree.map(lambda array: _put(array, sharding), batch)
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, self.row_axes or None))
+        return jax.tree.map(lambda array: put(array, sharding), batch)
+
+    def on_own_rows(self, query: Any, model: Any, x: jax.Array) -> jax.Array:
+        """Under `jit`: `query(model, x)`, which each device answers for the rows that it holds.
+
+        A marginal sorts its rows into tiles. XLA would gather all rows on every device for that.
+        """
+        if self.rows == 1:
+            return query(model, x)
+        by_rows = PartitionSpec(self.row_axes)
+        mapped = jax.shard_map(
+            query,
+            mesh=self.mesh,
+            in_specs=(PartitionSpec(), by_rows),
+            out_specs=by_rows,
+            axis_names=frozenset(self.row_axes),
+            check_vma=False,
+        )
+        return mapped(model, x)
 
     def constrain(self, tree: Any, model: Any) -> Any:
         """Under `jit`: keep every array that has one entry per fold of the model divided."""
@@ -84,7 +111,7 @@ class Devices:
             return jnp.array(values)
         if values.shape != array.shape:
             values = np.concatenate([values, fetch(array, array.shape)[len(values) :]])
-        return _put(values, array.sharding)
+        return put(values, array.sharding)
 
     def _shardings(self, tree: Any, model: Any) -> Any:
         assert self.mesh is not None
@@ -96,17 +123,19 @@ class Devices:
 
 def fetch(array: jax.Array, shape: tuple[int, ...]) -> np.ndarray:
     """The array in this process's memory, cut to `shape`. Every process must make the call."""
-    if not array.is_fully_addressable:
+    if not getattr(array, "is_fully_addressable", True):
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)[(*map(slice, shape), ...)]
 
 
-def _put(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+def put(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Every process must make the call with the same array. Each device gets a copy of its part."""
     return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
 
 
-def _pad(weight: np.ndarray, multiple: int) -> np.ndarray:
+def _with_spares(weight: np.ndarray, multiple: int) -> np.ndarray:
     if weight.ndim != 3 or len(weight) % multiple == 0:
         return weight
+    # Spare matrices are semi-unitary too, so that optimisers and projections leave them be.
     spare = np.eye(weight.shape[1], weight.shape[2], dtype=weight.dtype)
     return np.concatenate([weight, np.tile(spare, (-len(weight) % multiple, 1, 1))])

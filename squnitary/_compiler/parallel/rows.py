@@ -1,0 +1,117 @@
+"""A query on concrete rows: in pieces of a few standard sizes, on all cores.
+
+Each size is a compiled program, which keeps about a hundred memory maps for as long as it is
+cached, and Linux allows 65,530. So a batch is padded to a standard size, and whatever depends on
+its true size happens in NumPy, which compiles nothing.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from squnitary._compiler.parallel import cores
+
+PIECE_VALUES = 1 << 22  # a larger batch is read and sent to the device piece by piece
+MAX_PIECE_ROWS = 8192
+MIN_WORK = 1 << 25  # for a thread, in rows times weights: a few milliseconds
+MIN_ROWS = 32  # for a thread, since each one reads all the weights
+_LEAST_SIZE = 8  # rows lie on the minor axis of the kernels, so fewer would be no quicker
+
+
+def by_rows(query: Callable[[Any, Any], Any], shared: Any, per_row: Any, row_work: int) -> Any:
+    """`query(shared, per_row)`, for a query that answers each row whatever the others are.
+
+    The arrays of `per_row` and of the answer have rows on their first axis; an argument may have
+    one row for all. `row_work` is about the multiply-adds for a row. The answer is in NumPy,
+    unless something is traced or lies on several devices: then it is that of one call.
+    """
+    if not can_run_in_pieces((shared, per_row)):
+        return query(shared, per_row)
+    per_row = jax.tree.map(np.asarray, per_row)
+    rows = count_rows(per_row)
+    threads = min(rows // MIN_ROWS, rows * row_work // MIN_WORK)
+    threads = min(threads, cores.available_cores()) if threads > 1 else 1
+    rounds = -(-rows // (threads * most_rows(per_row)))
+    size = standard_size(-(-rows // (threads * rounds)))
+    if rows <= size:
+        answer = query(shared, _piece(per_row, rows, 0, size))
+        return jax.tree.map(lambda array: np.asarray(array)[:rows], answer)
+
+    whole: list[Any] = []  # allocated by the first thread that learns the answer's shapes
+    lock = threading.Lock()
+
+    def answer_piece(start: int) -> None:
+        answer = jax.tree.map(np.asarray, query(shared, _piece(per_row, rows, start, size)))
+        with lock:
+            if not whole:
+                whole.append(
+                    jax.tree.map(lambda a: np.empty((rows, *a.shape[1:]), a.dtype), answer)
+                )
+        for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(answer), strict=True):
+            array[start : start + size] = part[: rows - start]
+
+    cores.in_threads(answer_piece, range(0, rows, size), threads)
+    return whole[0]
+
+
+def to_device(answer: Any) -> Any:
+    """An answer as JAX arrays, on the default device."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), answer)
+
+
+def standard_size(rows: int) -> int:
+    """The least of 8, 16, 24, 32, 48, 64, 96, 128, … that holds the rows."""
+    step = max(_LEAST_SIZE, (1 << (rows - 1).bit_length()) // 4)
+    return -(-rows // step) * step
+
+
+def count_rows(per_row: Any) -> int:
+    lengths = {len(array) for array in jax.tree.leaves(per_row)}
+    return 0 if 0 in lengths else max(lengths)
+
+
+def most_rows(per_row: Any) -> int:
+    """Of a piece: a power of two."""
+    values = max(array[0].size for array in jax.tree.leaves(per_row))
+    return min(max(1 << (PIECE_VALUES // max(values, 1)).bit_length() >> 1, 256), MAX_PIECE_ROWS)
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether the values can be read now, on this host."""
+    return all(
+        not isinstance(leaf, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+        and getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
+def can_run_in_pieces(arguments: tuple[Any, Any]) -> bool:
+    if not is_concrete(arguments) or not count_rows(arguments[1]):
+        return False
+    # Programs over several devices must start in the same order on each, which threads upset.
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+    if any(len(array.devices()) > 1 for array in arrays):
+        return False
+    return is_concrete(_probe())  # inside someone's `jit`, even a constant is traced
+
+
+@jax.jit
+def _probe() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def _piece(per_row: Any, rows: int, start: int, size: int) -> Any:
+    """`size` rows from `start` on, filled up with copies of the last."""
+
+    def cut(array: np.ndarray) -> np.ndarray:
+        if len(array) != rows:
+            return array
+        if start + size <= rows:
+            return array[start : start + size]
+        return array[np.minimum(np.arange(start, start + size), rows - 1)]
+
+    return jax.tree.map(cut, per_row)

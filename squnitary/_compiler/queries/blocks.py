@@ -1,0 +1,54 @@
+"""Running a batch block by block, so that memory does not grow with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def by_blocks(function: Callable[[Any], Any], rows: int, arguments: Any, axis: int = -1) -> Any:
+    """Apply `function` to blocks of `rows` rows.
+
+    Arguments have their rows on `axis`, or length 1 there if all rows agree. Results have them on
+    their first. A block takes every n-th row, which leaves rows sharded as they were.
+    """
+    lengths = {leaf.shape[axis] for leaf in jax.tree.leaves(arguments)}
+    if 0 in lengths:
+        return _without_rows(function, arguments, axis)
+    batch = max(lengths)
+    if batch <= rows:
+        return function(arguments)
+    blocks = -(-batch // rows)
+    per_row, shared = eqx.partition(arguments, lambda array: array.shape[axis] == batch)
+
+    def cut(array: Array) -> Array:
+        position = axis % array.ndim
+        extra = [(0, 0)] * array.ndim
+        extra[position] = 0, blocks * rows - batch
+        # Copies of a real row cost what it does, and are as valid.
+        array = jnp.pad(array, extra, mode="edge")
+        array = array.reshape(*array.shape[:position], rows, blocks, *array.shape[position + 1 :])
+        return jnp.moveaxis(array, position + 1, 0)
+
+    def join(result: Array) -> Array:
+        return result.swapaxes(0, 1).reshape(blocks * rows, *result.shape[2:])[:batch]
+
+    results = jax.lax.map(
+        lambda block: function(eqx.combine(block, shared)), jax.tree.map(cut, per_row)
+    )
+    return jax.tree.map(join, results)
+
+
+def _without_rows(function: Callable[[Any], Any], arguments: Any, axis: int) -> Any:
+    """Empty results, shaped like those for one row."""
+
+    def one_row(array: Array) -> jax.ShapeDtypeStruct:
+        shape = list(array.shape)
+        shape[axis] = 1
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+
+    shapes = jax.eval_shape(function, jax.tree.map(one_row, arguments))
+    return jax.tree.map(lambda like: jnp.zeros((0, *like.shape[1:]), like.dtype), shapes)

@@ -1,0 +1,214 @@
+"""A local maximum of p over the missing variables, by coordinate ascent.
+
+One sweep up and one down give p as a function of each variable alone, and so each variable's best
+value. A round tries the changes that gain most, all at once. If they spoil each other, the next
+round tries half as many, and a single change always gains.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from squnitary import _planar
+from squnitary._compiler.emit import slopes
+from squnitary._compiler.emit.arithmetic import Given
+from squnitary._compiler.emit.evidence import Evidence, features
+from squnitary._compiler.emit.scaled import log_mass, log_sum
+from squnitary._compiler.emit.vectors import Vectors
+from squnitary._compiler.lower.nodes import is_one_hot
+from squnitary._compiler.lower.schedule import block_rows, row_size, schedule
+from squnitary._compiler.queries.blocks import by_blocks
+from squnitary._compiler.queries.program import Components, Group, Program
+from squnitary.bases import Basis, Continuous
+
+# Gains in nats below these are rounding.
+_NEGLIGIBLE = {"float32": 1e-4, "float64": 1e-9}
+_PEAKS = 3  # of a density on its grid, which are then refined; the grid may misjudge their order
+_ZOOM_POINTS = 9  # so each zoom narrows the search four times
+_ZOOMS = {"float32": 4, "float64": 8}
+
+LogDensity = Callable[[Array | None], Array]  # (rows or 1, points), or None for every state
+
+
+class _Point(NamedTuple):
+    x: Array  # (variables, rows)
+    log_mass: Array  # (rows,)
+    best: Array  # (variables, rows): each variable's best value, with the others as they are
+    gain: Array  # (variables, rows): what that change would add to the logarithm
+
+
+@jax.jit
+def ascend(components: Components, rows: tuple[Array, Array]) -> tuple[Array, Array]:
+    """From complete rows and a mask of what may change: the rows climbed, and their log mass."""
+    components, (start, is_free) = jax.lax.stop_gradient((components, rows))
+    programs = components.programs
+    size = sum(row_size(program.folded, Vectors()) for program in programs)
+    block = block_rows(len(start), size, Vectors(), programs[0].target)
+    arguments = start.astype(components.real_dtype).T, is_free.T
+    x, logs = by_blocks(lambda part: _ascend(components, *part), block, arguments)
+    return jnp.where(is_free, x, start), logs
+
+
+def _ascend(components: Components, start: Array, is_free: Array) -> tuple[Array, Array]:
+    variables, rows = start.shape
+    negligible = _NEGLIGIBLE[start.dtype.name]
+    is_free &= ~jnp.isnan(start).any(0)  # a bad or impossible row has no start
+    most_rounds = 1000 + 20 * variables  # only against a cycle of rounding errors
+
+    def gains(point: _Point) -> Array:
+        return jnp.where(is_free & (point.gain > negligible), point.gain, 0)
+
+    def is_unfinished(state: tuple[Array, _Point, Array]) -> Array:
+        number, point, _ = state
+        return (number == 0) | ((gains(point) > 0).any() & (number < most_rounds))
+
+    def next_round(state: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
+        number, point, most_changes = state
+        ranks = jnp.argsort(jnp.argsort(-gains(point), axis=0), axis=0)
+        changes = (gains(point) > 0) & (ranks < most_changes)
+        count = changes.sum(0, dtype=jnp.int32)
+        proposal = _evaluate(components, jnp.where(changes, point.best, point.x))
+        # A single change is trusted, since its gain is known more exactly than the total.
+        is_accepted = (count <= 1) | (proposal.log_mass > point.log_mass)
+        point = jax.tree.map(lambda new, old: jnp.where(is_accepted, new, old), proposal, point)
+        return (
+            number + 1,
+            point,
+            jnp.where(is_accepted, 2 * most_changes.clip(max=variables), count // 2),
+        )
+
+    # The first round changes nothing and evaluates the start, so that is compiled only once.
+    unevaluated = _Point(start, jnp.zeros(rows, start.dtype), start, jnp.zeros_like(start))
+    state = jnp.int32(0), unevaluated, jnp.full(rows, variables, jnp.int32)
+    _, point, _ = jax.lax.while_loop(is_unfinished, next_round, state)
+    return point.x.T, point.log_mass
+
+
+def _evaluate(components: Components, x: Array) -> _Point:
+    groups = [_Slopes.of(components, group, x) for group in components.groups]
+    best = x
+    gain = jnp.zeros_like(x)
+    for bases, variables in _variables_by_bases(components).items():
+        basis = min(bases, key=lambda each: each.size)  # circuits may be padded differently
+
+        def improve(
+            variable: Array, bases: Any = bases, basis: Basis = basis
+        ) -> tuple[Array, Array]:
+            pairs = zip(groups, bases, strict=True)
+            parts = [group.coefficients(own, basis.size, variable) for group, own in pairs]
+            log_density = _log_density(basis, *map(jnp.concatenate, zip(*parts, strict=True)))
+            return _best_value(basis, log_density, x[variable])
+
+        values, gains = jax.lax.map(improve, variables)
+        best = best.at[variables].set(values)
+        gain = gain.at[variables].set(gains)
+    log_mass = log_sum(jnp.concatenate([group.log_masses for group in groups]))
+    return _Point(x, log_mass, best, gain)
+
+
+class _Slopes(NamedTuple):
+    """The backward passes of a group of components. Arrays have a leading axis of those."""
+
+    folds: list[slopes.InputFold]
+    weights: list[Array]
+    cotangents: Any
+    log_scales: Array  # of π and the root's exponent
+    log_masses: Array
+
+    @classmethod
+    def of(cls, components: Components, group: Group, x: Array) -> "_Slopes":
+        first = group.programs[0]
+        vectors = schedule(first.folded, Vectors(), x.shape[1], first.target)
+
+        def passes(program: Program) -> Any:
+            weights = program.fold_weights()
+            root, cotangents = slopes.amplitude_and_cotangents(vectors, weights, Given(Evidence(x)))
+            log_scale = log_mass(jnp.ones_like(x[0]), root.exponent[0])
+            return weights, cotangents, log_scale, Vectors().log_mass(root)
+
+        weights, cotangents, log_scales, log_masses = group.map(passes)
+        logs = components.log_probabilities(group)[:, None]
+        folds = slopes.input_folds(vectors)
+        return cls(folds, weights, cotangents, logs + log_scales, logs + log_masses)
+
+    def coefficients(self, basis: Basis, size: int, variable: Array) -> tuple[Array, Array]:
+        """c (components, size, rows) and log s (components, rows), with p = Σ s |cᵀφ|²."""
+        folds = [fold for fold in self.folds if fold.shape.basis == basis]
+
+        def one_component(weights: list[Array], cotangents: Any) -> Any:
+            return slopes.coefficients(folds, weights, cotangents, variable)
+
+        value, exponent = jax.vmap(one_component)(self.weights, self.cotangents)
+        log_scales = self.log_scales + log_mass(jnp.ones_like(self.log_scales), exponent[:, 0])
+        return _planar.join(value)[:, 0, :size], log_scales
+
+
+def _variables_by_bases(components: Components) -> dict[tuple[Basis, ...], np.ndarray]:
+    """The variables that have the same basis in each group's padded circuit."""
+    bases = [group.programs[0].folded.circuit.bases for group in components.groups]
+    variables = defaultdict(list)
+    for variable, own in enumerate(zip(*bases, strict=True)):
+        variables[own].append(variable)
+    return {own: np.array(each, np.int32) for own, each in variables.items()}
+
+
+def _log_density(basis: Basis, coefficients: Array, log_scales: Array) -> LogDensity:
+    # Relative to the largest scale, so that a small gain is not lost beside a large logarithm.
+    log_scales = (log_scales - log_scales.max(0))[:, :, None]
+
+    def log_density(at: Array | None) -> Array:
+        if at is None:
+            amplitudes, exponent = coefficients.mT, 0
+        else:
+            functions, exponent = features(basis, at)
+            functions = functions.astype(coefficients.dtype)
+            amplitudes = _planar.einsum("cmb,bgm->cbg", coefficients, functions)
+        masses = jnp.square(amplitudes.real) + jnp.square(amplitudes.imag)
+        return log_sum(log_mass(masses, exponent) + log_scales)
+
+    return log_density
+
+
+def _best_value(basis: Basis, log_density: LogDensity, current: Array) -> tuple[Array, Array]:
+    """For each row, the value of the highest density, and its gain over the current one."""
+    if isinstance(basis, Continuous):
+        points, logs = _refined_peaks(basis, log_density, current.dtype)
+        now = log_density(current[:, None])
+    else:
+        points = jnp.asarray(basis.quadrature()[0], current.dtype)[None]
+        logs = log_density(None if is_one_hot(basis) else points)
+        now = jnp.take_along_axis(logs, current.astype(jnp.int32)[:, None], 1, mode="clip")
+    return _highest(points, logs)[:, 0], logs.max(1) - now[:, 0]
+
+
+def _refined_peaks(basis: Continuous, log_density: LogDensity, dtype: Any) -> tuple[Array, Array]:
+    """(rows, points) near the highest local maxima, and their log densities."""
+    grid = jnp.asarray(np.union1d(basis.quadrature()[0], basis.edges()), dtype)
+    logs = log_density(grid[None])
+    neighbours = jnp.pad(logs, ((0, 0), (1, 1)), constant_values=-jnp.inf)
+    is_peak = (logs >= neighbours[:, :-2]) & (logs >= neighbours[:, 2:])
+    _, peaks = jax.lax.top_k(jnp.where(is_peak, logs, -jnp.inf), _PEAKS)
+    fractions = jnp.linspace(0, 1, _ZOOM_POINTS, dtype=dtype)
+
+    def zoom(interval: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Any]:
+        low, high = interval
+        points = jnp.minimum(low[..., None] + (high - low)[..., None] * fractions, high[..., None])
+        logs = log_density(points.reshape(len(points), -1)).reshape(points.shape)
+        centre = _highest(points, logs)[..., 0]
+        spacing = (high - low) / (_ZOOM_POINTS - 1)
+        narrower = jnp.maximum(centre - spacing, low), jnp.minimum(centre + spacing, high)
+        return narrower, (centre, logs.max(-1))
+
+    interval = grid[jnp.maximum(peaks - 1, 0)], grid[jnp.minimum(peaks + 1, len(grid) - 1)]
+    _, (centres, logs) = jax.lax.scan(zoom, interval, length=_ZOOMS[jnp.dtype(dtype).name])
+    return centres[-1], logs[-1]
+
+
+def _highest(points: Array, logs: Array) -> Array:
+    index = logs.argmax(-1, keepdims=True)
+    return jnp.take_along_axis(jnp.broadcast_to(points, logs.shape), index, -1)

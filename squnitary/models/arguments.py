@@ -1,0 +1,182 @@
+"""A query's arguments, brought to their shapes, and checked wherever they are concrete."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from squnitary._compiler.parallel import rows
+from squnitary._compiler.parallel.rows import is_concrete
+from squnitary._compiler.queries.cross_terms import require_answerable
+from squnitary._compiler.queries.request import (
+    Request,
+    bad_values,
+    domains,
+    is_floating,
+    missing_and_free,
+    namespace,
+)
+from squnitary.bases import Discrete
+from squnitary.circuit.ir import Circuit
+from squnitary.circuit.properties import witnesses
+
+Sets = Mapping[int, Iterable[int]]
+
+
+def checked_request(
+    circuits: Sequence[Circuit],
+    x: Any,
+    observed: Any,
+    lower: Any = None,
+    upper: Any = None,
+    sets: Sets | None = None,
+) -> Request:
+    """The arguments as a request. `observed=True` observes every variable.
+
+    Raises:
+        ValueError: for a wrong shape or type, and for whatever is concrete and wrong.
+    """
+    count = circuits[0].num_variables
+    if observed is True:
+        observed = np.ones(count, bool)
+    if lower is not None or upper is not None:
+        lower = _as_rows("lower", -np.inf if lower is None else lower, count, allow_scalar=True)
+        upper = _as_rows("upper", np.inf if upper is None else upper, count, allow_scalar=True)
+    x = _as_rows("x", x, count)
+    observed = None if observed is None else as_mask("observed", observed, count)
+    length = common_rows(x, observed, lower, upper)
+    if length != len(x):
+        x = namespace(x).broadcast_to(x, (length, count))
+    request = Request(x, observed, lower, upper, _allowed(circuits[0], sets) if sets else None)
+    for first_row, part in _chunks(request):
+        _require_valid(circuits, part, first_row)
+    return request
+
+
+def as_mask(name: str, value: Any, count: int) -> Any:
+    """A mask as (rows or 1, variables)."""
+    value = _as_rows(name, value, count)
+    if value.dtype != bool:
+        raise ValueError(f"{name} must be a boolean mask over the variables, not {value.dtype}.")
+    return value
+
+
+def common_rows(*arrays: Any) -> int:
+    lengths = {len(array) for array in arrays if array is not None} - {1}
+    if len(lengths) > 1:
+        raise ValueError(f"The arguments have different numbers of rows: {sorted(lengths)}.")
+    return lengths.pop() if lengths else 1
+
+
+def rank(value: Any) -> int:
+    """`np.ndim`, also for lists that hold tracers."""
+    return 1 + rank(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
+
+
+def is_complete(request: Request) -> bool:
+    """Whether every value is known to be observed."""
+    if request.observed is not None:
+        return is_concrete(request.observed) and bool(np.asarray(request.observed).all())
+    if not is_floating(request.x):
+        return True
+    if not is_concrete(request.x):
+        return False
+    return not any(np.isnan(np.asarray(part.x)).any() for _, part in _chunks(request))
+
+
+def on_host(tree: Any) -> Any:
+    """The concrete arrays of a tree in NumPy, where no operation is traced or compiled."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
+
+
+def require_possible(log_evidence: Any) -> None:
+    if is_concrete(log_evidence):
+        for row in np.flatnonzero(np.isneginf(np.asarray(log_evidence)))[:1]:
+            raise ValueError(
+                f"The evidence in row {row} has probability zero, so nothing can be "
+                "conditioned on it. log_marginal gives -inf for every such row."
+            )
+
+
+def _chunks(request: Request) -> Iterator[tuple[int, Request]]:
+    """Runs of rows, each with the number of its first, so that checks need little memory."""
+    request = on_host(request)
+    length, count = request.x.shape
+    size = max(1, rows.PIECE_VALUES // count)
+    if length <= size or not is_concrete(request):
+        yield 0, request
+        return
+    for start in range(0, length, size):
+        part = slice(start, start + size)
+        yield start, Request(*(a if a is None or len(a) == 1 else a[part] for a in request))
+
+
+def _require_valid(circuits: Sequence[Circuit], part: Request, first_row: int) -> None:
+    if part.lower is not None and is_concrete((part.lower, part.upper)):
+        lower, upper = np.broadcast_arrays(part.lower, part.upper)
+        for row, column in np.argwhere(~(lower <= upper))[:1]:
+            raise ValueError(
+                f"Column {column} has the bounds {lower[row, column]} and {upper[row, column]} in "
+                f"row {first_row + row}. They must be numbers with lower ≤ upper."
+            )
+    if is_concrete((part.x, part.observed)):
+        is_bad = bad_values(circuits[0], part.x, part.observed)
+        if is_bad.any():
+            row, column = np.argwhere(is_bad)[0]
+            raise _bad_value(circuits[0], part.x[row, column], first_row + row, column)
+    # With a mask the values do not matter here, so they may be traced.
+    pattern = part if part.observed is None else part._replace(x=None)
+    for circuit in filter(witnesses, circuits):
+        if is_concrete(pattern):
+            missing, free = missing_and_free(circuit, pattern)
+            require_answerable(circuit, missing.T, free.T, first_row)
+
+
+def _bad_value(circuit: Circuit, value: Any, row: int, column: int) -> ValueError:
+    place = f"Column {column} holds {value} in row {row}"
+    if np.isnan(value):
+        return ValueError(
+            f"{place}, where it should be observed. For missing values use log_marginal."
+        )
+    last = domains(circuit).states[column] - 1
+    return ValueError(f"{place}, but its values are the integers 0 to {last}.")
+
+
+def _as_rows(name: str, value: Any, count: int, allow_scalar: bool = False) -> Any:
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array. Fill it first: NaN marks a missing value.")
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    elif is_concrete(value) and (value.ndim < 2 or len(value.devices()) == 1):
+        value = np.asarray(value)  # in JAX each operation on it would be traced or compiled
+    if value.dtype.kind in "cOSUmM":
+        raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
+    if allow_scalar and value.ndim == 0:
+        value = namespace(value).broadcast_to(value, (count,))
+    if value.ndim not in (1, 2) or value.shape[-1] != count:
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the model has {count} variables: expected "
+            f"(rows, {count}) or ({count},), with one column per variable."
+        )
+    return value if value.ndim == 2 else value[None]
+
+
+def _allowed(circuit: Circuit, sets: Sets) -> np.ndarray:
+    allowed = np.ones((1, circuit.num_variables, max(1, domains(circuit).states.max())), bool)
+    for variable, categories in sets.items():
+        basis = circuit.bases[int(variable)] if variable in range(circuit.num_variables) else None
+        if not isinstance(basis, Discrete):
+            raise ValueError(f"sets names variable {variable!r}, which is not a discrete variable.")
+        if not isinstance(categories, Iterable):
+            raise ValueError(f"The set for column {variable} must list categories: [{categories}].")
+        categories = list(categories)
+        for category in categories:
+            if isinstance(category, bool | np.bool) or category not in range(basis.states):
+                raise ValueError(
+                    f"The set for column {variable} holds {category}, but its values are the "
+                    f"integers 0 to {basis.states - 1}."
+                )
+        allowed[0, int(variable), : basis.states] = np.isin(np.arange(basis.states), categories)
+    return allowed

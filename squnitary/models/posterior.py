@@ -1,0 +1,170 @@
+"""What `model.posterior` gives: every variable's distribution in each row."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.parallel.rows import by_rows, is_concrete, to_device
+from squnitary._compiler.queries import conditional, cross_terms
+from squnitary._compiler.queries.conditional import (
+    Block,
+    FromEnvironments,
+    FromMarginals,
+    VariableRows,
+)
+from squnitary._compiler.queries.posterior import PosteriorRows
+from squnitary._compiler.queries.program import Components
+from squnitary._compiler.queries.request import Request, missing_and_free, namespace
+from squnitary.bases import Basis, Continuous
+from squnitary.models.arguments import on_host
+
+
+class Conditional(eqx.Module):
+    """One variable's distribution in each row: `model.posterior(x, observed)[variable]`.
+
+    An argument is a scalar or has one entry per row; further leading axes map over the rows again.
+    In a row that observes the variable, all the mass sits on the observed value.
+    """
+
+    basis: Basis = eqx.field(static=True)
+    known: Evidence  # of this variable alone: (rows,)
+    _density: FromEnvironments | FromMarginals
+    _per_row: Any  # what `_density` reads
+
+    @property
+    def nodes(self) -> Array:
+        """(rows, points): values at which `masses` gives expectations of smooth functions."""
+        return to_device(self._ask(Block.nodes))
+
+    @property
+    def masses(self) -> Array:
+        """(rows, points): the probability of each of `nodes`."""
+        return to_device(self._ask(Block.masses))
+
+    @property
+    def probs(self) -> Array:
+        """(rows, states). Raises ValueError for a continuous variable."""
+        if isinstance(self.basis, Continuous):
+            raise ValueError(
+                f"{self.basis} is continuous, so it has no probs. Use log_prob or cdf."
+            )
+        return self.masses
+
+    def mean(self) -> Array:
+        """(rows,)."""
+        return to_device(self._ask(Block.mean))
+
+    def variance(self) -> Array:
+        """(rows,)."""
+        return to_device(self._ask(Block.variance))
+
+    def log_prob(self, value: ArrayLike) -> Array:
+        """(…, rows): the log probability or log density of `value`; −inf where it is impossible."""
+        return self._ask_at(Block.log_prob, value)
+
+    def cdf(self, value: ArrayLike) -> Array:
+        """(…, rows): the probability of being at most `value`."""
+        return self._ask_at(Block.cdf, value)
+
+    def quantile(self, q: ArrayLike) -> Array:
+        """(…, rows): the least value whose cdf reaches `q`. Raises ValueError outside [0, 1]."""
+        if is_concrete(q) and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+            raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
+        return self._ask_at(Block.quantile, q)
+
+    def _ask(self, method: Any, arguments: Any = None) -> Any:
+        query = partial(conditional.answer, basis=self.basis, method=method)
+        work = len(self.basis.quadrature()[0]) * self._density.point_size
+        return by_rows(
+            query, self._density, VariableRows(self.known, self._per_row, arguments), work
+        )
+
+    def _ask_at(self, method: Any, value: ArrayLike) -> Array:
+        xp = np if is_concrete(value) else jnp
+        values = xp.asarray(value, self.known.values.dtype)
+        rows = len(self.known.values)
+        if values.ndim and values.shape[-1] not in (1, rows) and rows > 1:
+            raise ValueError(
+                f"Expected a scalar or one value for each of {rows} rows, not shape "
+                f"{values.shape}. To try several values on every row, pass them as a column: "
+                "values[:, None]."
+            )
+        values = values * np.ones(rows, values.dtype)
+        if not values.size:
+            return to_device(values)
+        return to_device(self._ask(method, values.reshape(-1, rows).T).T.reshape(values.shape))
+
+
+class Posterior(eqx.Module):
+    """Index it by variable to get that variable's `Conditional`."""
+
+    _components: Components
+    _request: Request
+    _rows: PosteriorRows
+
+    @property
+    def log_evidence(self) -> Array:
+        """(rows,): the log marginal probability of what is given."""
+        return to_device(self._rows.log_evidence)
+
+    def __len__(self) -> int:
+        return self._components.circuits[0].num_variables
+
+    def __getitem__(self, variable: int) -> Conditional:
+        """Raises ValueError if the variable's distribution would need cross terms."""
+        variable = operator.index(variable)
+        if not -len(self) <= variable < len(self):
+            raise IndexError(f"There is no variable {variable}: the model has {len(self)}.")
+        variable %= len(self)
+        basis = self._components.circuits[0].bases[variable]
+        request = on_host(self._request)
+        known = Evidence(on_host(self._rows.values), request.lower, request.upper)
+        known = jax.tree.map(lambda array: array[:, variable], known)
+        if self._has_interference(request, variable):
+            # The variable is an array, so that all variables share compilations.
+            density = FromMarginals(self._components, np.int32(variable))
+            return Conditional(basis, known, density, (request, self._rows.log_evidence))
+        weights, per_row = self._input_nodes(variable)
+        return Conditional(basis, known, FromEnvironments(basis, weights), per_row)
+
+    def _has_interference(self, request: Request, variable: int) -> bool:
+        circuits = self._components.circuits
+        forked = [circuit for circuit in circuits if cross_terms.is_below_a_fork(circuit, variable)]
+        pattern = request if request.observed is None else request._replace(x=None)
+        if not forked or not is_concrete(pattern):
+            return bool(forked)
+        missing, free = missing_and_free(circuits[0], pattern)
+        # Every circuit is asked, since any of them may refuse.
+        answers = [
+            cross_terms.is_last_witness(each, missing.T, free.T, variable) for each in forked
+        ]
+        return any(answers)
+
+    def _input_nodes(self, variable: int) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        """For each of the variable's input nodes, E; and the responsibilities with G."""
+        weights = []
+        per_row = []
+        for group, rows in zip(self._components.groups, self._rows.groups, strict=True):
+            first = group.programs[0]
+            for node in first.folded.inputs[variable]:
+                stack, member, start, stop = layout_of(first.circuit).places[
+                    first.folded.nodes[node].layer or 0
+                ]
+                stacks = on_host([program.stacks[stack] for program in group.programs])
+                weights.append(
+                    namespace(*stacks).stack([own[member, start:stop] for own in stacks])
+                )
+                fold, index = first.folded.places[node]
+                width = stop - start  # less than the fold's, if that is padded
+                environment = on_host(rows.environments[fold])[:, :, index, :width, :width]
+                per_row.append((rows.responsibilities, environment))
+        return weights, per_row

@@ -1,0 +1,43 @@
+"""Adam as a rule for planar matrices, so that free weights can take fused updates too."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from squnitary._planar import PARTS_AXIS
+from squnitary.optim.matrixwise import matrixwise
+
+# The defaults of `optax.adam`.
+_MEAN_DECAY = 0.9
+_SQUARE_DECAY = 0.999
+_EPSILON = 1e-8
+
+
+class AdamState(NamedTuple):
+    steps: Array
+    mean: Array
+    squares: Array  # of the moduli, so with one part
+
+
+def adam(learning_rate: optax.Schedule) -> optax.GradientTransformation:
+    """The steps of `optax.chain(conjugate(), optax.adam(learning_rate))`."""
+
+    def init(params: Any) -> AdamState:
+        zeros = jnp.zeros_like(params)
+        return AdamState(jnp.zeros((), jnp.int32), zeros, zeros[..., :1, :, :])
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, AdamState]:
+        steps = optax.safe_increment(state.steps)
+        squared = sum(
+            jnp.square(part) for part in jnp.split(updates, updates.shape[-3], PARTS_AXIS)
+        )
+        mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * updates
+        squares = _SQUARE_DECAY * state.squares + (1 - _SQUARE_DECAY) * squared
+        rate = learning_rate(state.steps) / (1 - _MEAN_DECAY**steps)
+        correction = jnp.asarray(1 / (1 - _SQUARE_DECAY**steps), mean.dtype)
+        step = jnp.asarray(-rate, mean.dtype) * mean / (jnp.sqrt(squares * correction) + _EPSILON)
+        return step, AdamState(steps, mean, squares)
+
+    return matrixwise(optax.GradientTransformation(init, update))

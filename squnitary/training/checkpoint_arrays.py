@@ -1,0 +1,71 @@
+"""A training state as vectors of bytes that do not depend on how weights are stacked.
+
+Whatever has an entry for each weight, such as the model or its momentum, is stored matrix by
+matrix, in the order of the matrices' first layers. Other arrays are stored as they are.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from squnitary._compiler.lower.layout import layout_of
+from squnitary.models import Mixture, Model
+from squnitary.optim.matrixwise import MatrixwiseState
+
+
+class Matrix(NamedTuple):
+    """Where one of a model's semi-unitary matrices lies."""
+
+    leaf: int
+    member: int
+    members: int  # in its leaf
+
+
+def entries(state: Any, model: Model | Mixture) -> Iterator[list[np.ndarray]]:
+    """For each stored vector, its pieces: views of the state's contiguous NumPy arrays."""
+    matrices = matrices_of(model)
+    for node in jax.tree.leaves(state, is_leaf=lambda node: _by_leaf(node, model) is not None):
+        by_leaf = _by_leaf(node, model)
+        if by_leaf is None:
+            yield [_bytes(node)]
+            continue
+        arrays = [jax.tree.leaves(own) for own in by_leaf]
+        pieces = [_piece(array, matrix) for matrix in matrices for array in arrays[matrix.leaf]]
+        if pieces:
+            yield pieces
+
+
+def matrices_of(model: Model | Mixture) -> list[Matrix]:
+    """By component and first layer, and then a mixture's amplitudes."""
+    matrices = []
+    first_leaf = 0
+    for component in model.components if isinstance(model, Mixture) else [model]:
+        layout = layout_of(component.circuit)
+        for place in layout.places.values():
+            if place.start == 0:
+                members = len(layout.stacks[place.stack].members)
+                matrices.append(Matrix(first_leaf + place.stack, place.member, members))
+        first_leaf += len(layout.stacks)
+    if isinstance(model, Mixture):
+        matrices.append(Matrix(first_leaf, 0, 1))
+    return matrices
+
+
+def _by_leaf(node: Any, model: Model | Mixture) -> list[Any] | None:
+    """What the node holds for each leaf of the model, if it is such a node."""
+    structure = jax.tree.structure(model)
+    if isinstance(node, MatrixwiseState) and len(node.by_leaf) == structure.num_leaves:
+        return node.by_leaf
+    return structure.flatten_up_to(node) if isinstance(node, type(model)) else None
+
+
+def _piece(array: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """The matrix's entry. What a whole stack shares, such as a count, is stored for each."""
+    is_by_matrix = array.shape[:1] == (matrix.members,)
+    return _bytes(array[matrix.member : matrix.member + 1] if is_by_matrix else array)
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
