@@ -96,7 +96,9 @@ def test_blocks_of_rows_keep_their_order_and_their_gradients(model):
 
     gradient, logs = jax.jit(jax.grad(total, has_aux=True))(model)
     zoo.assert_close(model, logs, np.log(expected[order]))
-    zoo.assert_gradient(model, gradient, lambda m: np.log(zoo.every_marginal(m)[1][order]).mean())
+    zoo.assert_gradient(
+        model, gradient, lambda m: np.log(zoo.every_marginal(m)[1][order]).mean(), tangent=True
+    )
 
 
 @zoo.each("tree")
