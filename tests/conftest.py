@@ -9,8 +9,11 @@ flags = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization
 if version("jaxlib").startswith("0.10."):  # these halve compile time, but unknown flags are fatal
     flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
     flags += ["--xla_llvm_disable_expensive_passes=true"]
+    hints = ("alias_scope", "noalias", "invariant_load")  # which only the optimiser would read
+    flags += [f"--xla_llvm_enable_{hint}_metadata=false" for hint in hints]
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # pytest's stacks are deep
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 gc.set_threshold(100_000)  # tracing makes many objects that live long
 
@@ -24,6 +27,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Send the tests that compile the same programs to one worker: by zoo model, or by folder."""
+    for item in items:
+        model = getattr(getattr(item, "callspec", None), "params", {}).get("model")
+        folder = item.path.parent.name
+        if isinstance(model, str):
+            item.add_marker(pytest.mark.xdist_group(model.replace(" ", "_")))
+        elif folder in ("training", "tables", "experiments", "networks"):
+            item.add_marker(pytest.mark.xdist_group(folder))
+    gc.freeze()  # all that was imported stays, so no collection need walk it again
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
@@ -35,6 +51,6 @@ def model(request):
     """The model that `zoo.each` names, with 64-bit mode on only if its dtype needs it."""
     import zoo
 
-    found = zoo.get(request.param)
-    with jax.enable_x64(zoo.is_double(found)):
-        yield found
+    named = zoo.get(request.param)
+    with jax.enable_x64(zoo.is_double(named)):
+        yield named
