@@ -26,7 +26,7 @@ def measure(product: str, width: int) -> list[Point]:
     jobs = {
         "unitary, divided": Job("ours", "step", model),
         "unitary": Job("ours", "step", model | {"divided": False}),
-        "Gram recursion": Job("ours", "step", model | {"unitary": False}),
+        "Gram recursion": Job("ours", "step", model | {"unitary": False, "divided": False}),
     }
     if width <= LARGEST_SQUARE[product]:
         jobs["materialised square"] = Job("ours", "materialised_step", model)
@@ -38,9 +38,11 @@ def table(points: list[Point]) -> str:
     methods = list(dict.fromkeys(point["method"] for point in points))
     lines = [f"| layers | parameters | {' | '.join(methods)} |", "|---" + "|--:" * 5 + "|"]
     for product, width in dict.fromkeys((p["product"], p["width"]) for p in points):
-        found = {p["method"]: p for p in points if (p["product"], p["width"]) == (product, width)}
-        cells = [f"{product.title()} {width}", f"{found['unitary']['parameters']:,}"]
-        for point in map(found.get, methods):
+        by_method = {
+            p["method"]: p for p in points if (p["product"], p["width"]) == (product, width)
+        }
+        cells = [f"{product.title()} {width}", f"{by_method['unitary']['parameters']:,}"]
+        for point in map(by_method.get, methods):
             cells.append(f"{point['median']:.3g} s, {point['bytes'] >> 20:,} MiB" if point else "")
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, ""])
@@ -74,7 +76,7 @@ def main() -> None:
     for product, widths in (PAPER_WIDTHS if options.paper else WIDTHS).items():
         for width in widths:
             points += measure(product, width)
-            (options.output / "cost.md").write_text(table(points))
+            (options.output / "cost.md").write_text(table(points), "utf-8")
     plot(points, options.output / "cost.png")
     print(table(points))
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import squnitary as sq
-from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.layout import layout_of
 from squnitary.training import Batch, Stepper
 from squnitary.training.steps import run_steps
 
@@ -23,7 +23,8 @@ def main() -> None:
     parser.add_argument("--run", action="store_true")
     run = parser.parse_args().run
     circuit = sq.circuit.build(sq.regions.quad_tree(28, 28), sq.Categorical(256), width=WIDTH)
-    shapes = [jax.ShapeDtypeStruct(stack.shape, np.complex64) for stack in fold(circuit).stacks]
+    stacks = layout_of(circuit).stacks
+    shapes = [jax.ShapeDtypeStruct(stack.shape, np.complex64) for stack in stacks]
     stepper, device = Stepper("landing_pc"), jax.devices()[0]
     state = jax.eval_shape(stepper.begin, sq.Model(tuple(shapes), circuit, True))
     x = np.random.default_rng(0).integers(256, size=(1, 256, 784)).astype(np.float32)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from masks import observed
 
 import squnitary as sq
 from squnitary.networks import materialised_log_norm
 from squnitary.training import Batch, Stepper
-from squnitary.training.team import quickest
+from squnitary.training.steppers import select_stepper
 
 VERSIONS = {name: version(name) for name in ("squnitary", "jax")}
 VERSIONS["device"] = jax.devices()[0].device_kind
@@ -25,27 +26,57 @@ def device_peak() -> int | None:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def step(steps: int = 1, batch: int = 256, divided: bool = True, **options: Any) -> Work:
-    """`steps` training steps as `fit` takes them, or without `divided` always in one program."""
+def step(
+    steps: int = 1,
+    batch: int = 256,
+    divided: bool = True,
+    mask: str | None = None,
+    folds: int = 0,
+    **options: Any,
+) -> Work:
+    """`steps` training steps as `fit` takes them, or without `divided` always in one program.
+
+    `mask` removes values, and `folds` is the size of a mesh with that one axis.
+    """
     model = _model(**options)
-    stepper = Stepper("landing_pc" if model.unitary else "adam")
-    stepper = quickest(stepper, model, batch, 0) if divided else stepper
-    rows = _rows(model, steps * batch).reshape(steps, batch, -1)
-    data, rates = Batch(rows, np.ones((steps, batch), bool)), np.full(steps, 0.01, np.float32)
-    parameters, state = model.num_parameters, stepper.begin(model)
+    mesh = jax.make_mesh((folds,), ("folds",)) if folds else None
+    stepper = Stepper("landing_pc" if model.unitary else "adam", mesh)
+    if divided:
+        stepper = select_stepper(stepper, model, *((0, batch) if mask else (batch, 0)))
+    x = _rows(model, steps * batch)
+    if mask:
+        x = np.where(observed(mask, len(x)), x, np.nan)
+    rows = Batch(x.reshape(steps, batch, -1), np.ones((steps, batch), bool))
+    batches = (None, rows) if mask else (rows, None)
+    rates = np.full(steps, 0.01, np.float32)
+    state = stepper.begin(model)
 
     def work() -> None:
         nonlocal state
-        state, losses, _ = stepper.run(state, data, None, rates, steps)
+        state, losses, _ = stepper.run(state, *batches, rates, steps)
         assert np.isfinite(losses).all()
 
-    return parameters, work
+    return model.num_parameters, work
+
+
+def own_step(**options: Any) -> Work:
+    """A step as a user writes it: `jax.grad` and an optax update in one jitted function."""
+    model = _model(**options)
+    optimizer = sq.landing_pc(0.01)
+
+    def advance(model: sq.Model, moments: Any, x: jax.Array) -> Any:
+        grads = jax.grad(lambda m: -m.log_prob(x, clip=4).mean())(model)
+        updates, moments = optimizer.update(grads, moments, model)
+        return optax.apply_updates(model, updates), moments
+
+    return model.num_parameters, _in_place(advance, (model, optimizer.init(model)), _rows(model))
 
 
 def materialised_step(**options: Any) -> Work:
     """A step with Adam on free weights, with Z from the squared circuit."""
     model = _model(unitary=False, **options)
-    optimizer, x = optax.chain(sq.optim.conjugate(), optax.adam(0.01)), _rows(model)
+    optimizer = optax.chain(sq.optim.conjugate(), optax.adam(0.01))
+    x = _rows(model)
 
     def advance(model: sq.Model, moments: Any, x: jax.Array) -> Any:
         grads = jax.grad(lambda m: materialised_log_norm(m) - 2 * m.log_amplitude(x).real.mean())
@@ -56,7 +87,8 @@ def materialised_step(**options: Any) -> Work:
 
 
 def update(**options: Any) -> Work:
-    model, optimizer = _model(**options), sq.landing_pc(0.01)
+    model = _model(**options)
+    optimizer = sq.landing_pc(0.01)
 
     def advance(model: sq.Model, moments: Any, grads: sq.Model) -> Any:
         updates, moments = optimizer.update(grads, moments, model)
@@ -66,25 +98,25 @@ def update(**options: Any) -> Work:
     return model.num_parameters, _in_place(advance, (model, optimizer.init(model)), grads)
 
 
-def query(name: str, batch: int = 256, **options: Any) -> Work:
-    model, key = _model(**options), jax.random.key(0)
+def query(name: str, mask: str = "half", batch: int = 256, **options: Any) -> Work:
+    model = _model(**options)
+    key = jax.random.key(0)
     x = _rows(model, batch)
-    half = np.arange(model.num_variables) < model.num_variables // 2
-    holes = np.random.default_rng(1).random(x.shape) < 0.5
+    known = observed(mask, batch)
     run = {
         "log_prob": lambda: model.log_prob(x),
-        "half": lambda: model.log_marginal(x, half),
-        "per_row": lambda: model.log_marginal(x, holes),
-        "posterior": lambda: model.posterior(x, holes),
+        "leave_one_out": lambda: model.leave_one_out(x),
         "sample": lambda: model.sample(key, batch),
-        "complete": lambda: model.complete(key, x, holes),
+        "log_marginal": lambda: model.log_marginal(x, known),
+        "posterior": lambda: model.posterior(x, known),
+        "complete": lambda: model.complete(key, x, known),
     }[name]
     return model.num_parameters, lambda: jax.block_until_ready(run())
 
 
 def matrix_product(size: int) -> Work:
-    a, product = jnp.asarray(np.random.default_rng(0).random((size, size), "float32")), jnp.matmul
-    return a.size, lambda: product(a, a, precision="highest").block_until_ready()
+    a = jnp.asarray(np.random.default_rng(0).random((size, size), "float32"))
+    return a.size, lambda: jnp.matmul(a, a, precision="highest").block_until_ready()
 
 
 def mps_samples(count: int, library: str) -> Work:
@@ -94,13 +126,21 @@ def mps_samples(count: int, library: str) -> Work:
     VERSIONS["quimb"] = version("quimb")
     if library == "quimb":
         return sum(tensor.size for tensor in state), lambda: list(state.sample(count, seed=0))
-    model, key = sq.networks.from_quimb(state), jax.random.key(0)
+    model = sq.networks.from_quimb(state)
+    key = jax.random.key(0)
     return model.num_parameters, lambda: model.sample(key, count).block_until_ready()
 
 
 def _model(
-    graph: str = "quad_tree", size: Any = (28, 28), states: int = 256, **options: Any
+    graph: str = "quad_tree",
+    size: Any = (28, 28),
+    states: int = 256,
+    components: int = 0,
+    **options: Any,
 ) -> Any:
+    if components:
+        keys = jax.random.split(jax.random.key(0), components)
+        return sq.Mixture([_model(graph, size, states, key=key, **options) for key in keys])
     regions = getattr(sq.regions, graph)(*size)
     return sq.compile(regions, sq.Categorical(states), memory_limit=np.inf, **options)
 

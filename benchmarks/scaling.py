@@ -1,36 +1,56 @@
-"""What squnitary's own work costs, as the query, the number of variables and the width change.
+"""What squnitary's own work costs, as the cores, the variables and the width change.
 
-python benchmarks/scaling.py queries | variables | sampling | widths
+python benchmarks/scaling.py cores | steppers | variables | sampling | widths
 """
 
 import argparse
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from worker import Job, compare
-
-import squnitary as sq
 
 REPEATS = 3
 
 
-def queries() -> Iterator[str]:
-    """Each query of the FashionMNIST model at batch 256, beside `log_prob`."""
-    model = sq.compile(sq.regions.quad_tree(28, 28), sq.Categorical(256), width=16)
-    plans = {
-        "log_prob": ("log_prob", model.plan),
-        "half": ("half-image marginal", model.explain("log_marginal", np.arange(784) < 392)),
-        "sample": ("sample", model.explain("sample")),
-        "per_row": ("marginal, a mask per row", model.explain("log_marginal")),
-        "complete": ("complete", model.explain("complete")),
-        "posterior": ("posterior", model.explain("posterior")),
+def cores() -> Iterator[str]:
+    """The gain from a second core. Models are the Kronecker 16 image model unless named."""
+    image = {"width": 16}
+    step = {"steps": 2}
+    jobs = {
+        "step": ("step", image | step),
+        "step, 5% missing": ("step", image | step | {"mask": "5%"}),
+        "step, free Hadamard 32": (
+            "step",
+            step | {"width": 32, "product": "hadamard", "unitary": False},
+        ),
+        "step, mixture of 2": ("step", image | step | {"components": 2}),
+        "step, chain(784)": ("step", image | step | {"graph": "chain", "size": [784]}),
+        "`sample`": ("query", image | {"name": "sample"}),
+        "`complete`, 5% missing": ("query", image | {"name": "complete", "mask": "5%"}),
+        "`posterior`, 5% missing": ("query", image | {"name": "posterior", "mask": "5%"}),
     }
-    results = compare([Job("ours", "query", {"name": n, "width": 16}) for n in plans], 1, 5)
-    yield "| query | seconds | × log_prob | × its FLOPs |\n|---|--:|--:|--:|"
-    for (name, plan), result in zip(plans.values(), results, strict=True):
-        measured, predicted = result["median"] / results[0]["median"], plan.flops / model.plan.flops
-        yield f"| {name} | {result['median']:.3g} | {measured:.3g} | {predicted:.3g} |"
+    yield "| work | one core, s | two cores, s | gain |\n|---|--:|--:|--:|"
+    for name, (function, arguments) in jobs.items():
+        pair = [Job("ours", function, arguments, cores=count) for count in (1, 2)]
+        one, two = (each["median"] / arguments.get("steps", 1) for each in compare(pair, REPEATS))
+        yield f"| {name} | {one:.3g} | {two:.3g} | {one / two:.2f} |"
+
+
+def steppers() -> Iterator[str]:
+    """Each way to take a step of the Kronecker 16 image model, beside `fit`'s."""
+    step = {"width": 16, "steps": 2}
+    jobs = {
+        "`fit`: a thread for each forest": Job("ours", "step", step),
+        "`fit` under `shard_map`": Job("ours", "step", step | {"folds": 2}, devices=2),
+        "`Stepper`: one program": Job("ours", "step", step | {"divided": False}),
+        "your own jitted optax step": Job("ours", "own_step", {"width": 16}),
+        "`fit`, 5% missing": Job("ours", "step", step | {"mask": "5%"}),
+    }
+    pairs = zip(jobs.values(), compare(list(jobs.values()), REPEATS), strict=True)
+    times = [result["median"] / job.arguments.get("steps", 1) for job, result in pairs]
+    yield "| step | × `fit`'s |\n|---|--:|"
+    for name, seconds in zip(jobs, times, strict=True):
+        yield f"| {name} | {seconds / times[0]:.2f} |"
 
 
 def variables() -> Iterator[str]:
@@ -69,7 +89,8 @@ def _costs(jobs: dict[str, Job]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (queries, variables, sampling, widths)}
+    parts = {part.__name__: part for part in (cores, steppers, variables, sampling, widths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    print("\n".join(parts[parser.parse_args().part]()))
+    for line in parts[parser.parse_args().part]():
+        print(line, flush=True)

@@ -8,6 +8,7 @@ speed.md, speed.png and speed.json.
 
 import argparse
 import json
+import math
 import os
 import statistics
 from pathlib import Path
@@ -17,10 +18,10 @@ from matplotlib.figure import Figure
 from worker import Job, compare, first_calls
 
 import squnitary as sq
-from squnitary._compiler.lower.plans import Machine, lower
 
 STEPS = 4  # per dispatch; `fit` takes up to 16
-SAMPLES, QUIMB_SAMPLES = 10_000, 100  # quimb draws one at a time, so its time is scaled up
+SAMPLES = 10_000
+QUIMB_SAMPLES = 100  # quimb draws one at a time, so its time is scaled up
 
 Result = dict[str, Any]
 
@@ -37,38 +38,42 @@ def rows(python: str) -> dict[str, Row]:
         model = {"product": product, "width": width}
         return [Job("ours", function, model | ours), Job("peers", theirs, model, python)]
 
-    found = {}
+    by_name = {}
     for product, width in ("kronecker", 16), ("hadamard", 32), ("hadamard", 64):
         name, title = f"{product}-{width}", f"{product.title()} {width}"
         layer = "Tucker" if product == "kronecker" else "CP"
         beside = "cirkit Tucker, POGO" if product == "kronecker" else "cirkit squared CP, Adam"
         jobs = pair("step", "step", product, width, steps=STEPS)
-        found[f"step-{name}"] = Row(f"training step, {title}", beside, jobs, (1 / STEPS, 1))
+        by_name[f"step-{name}"] = Row(f"training step, {title}", beside, jobs, (1 / STEPS, 1))
         jobs = pair("query", "log_prob", product, width, name="log_prob")
-        found[f"log-prob-{name}"] = Row(f"log_prob, {title}", f"cirkit {layer}", jobs)
+        by_name[f"log-prob-{name}"] = Row(f"log_prob, {title}", f"cirkit {layer}", jobs)
     jobs = pair("step", "step", "hadamard", 32, steps=STEPS, unitary=False)
     title = "training step, free Hadamard 32"
-    found["step-free"] = Row(title, "cirkit squared CP, Adam", jobs, (1 / STEPS, 1))
-    jobs = pair("query", "half_marginal", "hadamard", 32, name="half")
-    found["half"] = Row("half-image marginal, Hadamard 32", "cirkit squared CP", jobs)
+    by_name["step-free"] = Row(title, "cirkit squared CP, Adam", jobs, (1 / STEPS, 1))
+    jobs = pair("query", "half_marginal", "hadamard", 32, name="log_marginal")
+    by_name["half"] = Row("half-image marginal, Hadamard 32", "cirkit squared CP", jobs)
     jobs = pair("update", "update", "kronecker", 16)
-    found["update"] = Row("landing_pc update, Kronecker 16", "POGO", jobs)
+    by_name["update"] = Row("landing_pc update, Kronecker 16", "POGO", jobs)
     jobs = [
         Job("ours", "mps_samples", {"count": SAMPLES, "library": "squnitary"}),
         Job("ours", "mps_samples", {"count": QUIMB_SAMPLES, "library": "quimb"}),
     ]
-    found["mps"] = Row("10,000 MPS samples", "quimb", jobs, (1, SAMPLES / QUIMB_SAMPLES))
+    by_name["mps"] = Row("10,000 MPS samples", "quimb", jobs, (1, SAMPLES / QUIMB_SAMPLES))
     jobs = [Job("ours", "step", {"width": 32}), Job("ours", "matrix_product", {"size": 4096})]
     factors = 1, step_flops(32) / (2 * 4096**3)
-    found["rate"] = Row("training step, Kronecker 32", "a product of as many FLOPs", jobs, factors)
-    return found
+    by_name["rate"] = Row(
+        "training step, Kronecker 32", "a product of as many FLOPs", jobs, factors
+    )
+    return by_name
 
 
 def step_flops(width: int) -> int:
     """The matrix products of a step: three for each sum, and Landing's three for each weight."""
     circuit = sq.circuit.build(sq.regions.quad_tree(28, 28), sq.Categorical(256), width=width)
     landing = sum(3 * 8 * p * p * n for p, n in circuit.weight_shapes.values())
-    return 3 * lower(circuit, "log_prob", 256, Machine()).flops + landing
+    sums = [i for i, layer in enumerate(circuit.layers) if isinstance(layer, sq.circuit.Sum)]
+    forward = sum(256 * 8 * math.prod(circuit.weight_shapes[layer]) for layer in sums)
+    return 3 * forward + landing
 
 
 def measure(row: Row, repeats: int) -> Result:
@@ -140,12 +145,12 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     record, known = options.output / "speed.json", rows(options.peers)
-    results = json.loads(record.read_text()) if options.only and record.exists() else {}
+    results = json.loads(record.read_text("utf-8")) if options.only and record.exists() else {}
     for name in options.only or known:
         results[name] = measure(known[name], options.repeats)
-        record.write_text(json.dumps(results, indent=1))
+        record.write_text(json.dumps(results, indent=1), "utf-8")
     ordered = [results[name] for name in known if name in results]
-    (options.output / "speed.md").write_text(tables(ordered))
+    (options.output / "speed.md").write_text(tables(ordered), "utf-8")
     plot(ordered, options.output / "speed.png")
     print(tables(ordered))
 

@@ -275,7 +275,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("-o", "--output", type=Path, default=Path("tables-results.jsonl"))
     arguments = parser.parse_args()
-    lines = arguments.output.read_text().splitlines() if arguments.output.exists() else []
+    lines = arguments.output.read_text("utf-8").splitlines() if arguments.output.exists() else []
     done = {(result["part"], result["set"]) for result in map(json.loads, lines)}
     for part in arguments.parts:
         run, names = PARTS[part]
@@ -285,7 +285,7 @@ def main() -> None:
             results = run(name, arguments.folder)
             text = "".join(as_line({"part": part, "set": name} | result) for result in results)
             print(text, end="", flush=True)
-            with arguments.output.open("a") as output:
+            with arguments.output.open("a", encoding="utf-8") as output:
                 output.write(text)
 
 

@@ -22,11 +22,14 @@ class Job(NamedTuple):
     function: str
     arguments: dict[str, Any]
     python: str = sys.executable
+    cores: int = 0  # how many it may use, on Linux; 0 for all
+    devices: int = 1  # how many CPU devices JAX makes
 
 
 def compare(jobs: list[Job], repeats: int, seconds: float = 1.0) -> list[dict[str, Any]]:
     """Run the jobs in turn, `repeats` times. A turn repeats a quick job for about `seconds`."""
-    workers, results = [], []
+    workers = []
+    results = []
     try:
         for job in jobs:
             workers.append(_start(job))
@@ -56,6 +59,7 @@ def first_calls(jobs: list[Job], repeats: int) -> list[list[float]]:
 
 def _start(job: Job) -> subprocess.Popen[str]:
     command = [job.python, __file__, job.module, job.function, json.dumps(job.arguments)]
+    command += [str(job.cores), str(job.devices)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -72,20 +76,26 @@ def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _serve(module: str, function: str, arguments: str) -> None:
+def _serve(module: str, function: str, arguments: str, cores: str, devices: str) -> None:
+    if int(cores):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
+    os.environ["JAX_NUM_CPU_DEVICES"] = devices
     if module == "peers":  # a squared circuit can outgrow any machine
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
-    channel, sys.stdout = sys.stdout, sys.stderr
+    channel = sys.stdout
+    sys.stdout = sys.stderr  # whatever a library prints stays out of the answers
     jobs = importlib.import_module(module)
-    imports, start = _peak(), time.perf_counter()
+    imports = _peak()
+    start = time.perf_counter()
     parameters, work = getattr(jobs, function)(**json.loads(arguments))
     work()
     first = time.perf_counter() - start
     ready = {"parameters": parameters, "first": first, "versions": jobs.VERSIONS}
     print(json.dumps(ready), file=channel, flush=True)
     for line in sys.stdin:
-        count, start = 0, time.perf_counter()
+        count = 0
+        start = time.perf_counter()
         while not count or time.perf_counter() - start < float(line):
             work()
             count += 1
