@@ -4,7 +4,7 @@ python benchmarks/scaling.py cores | steppers | variables | sampling | widths
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from worker import Job, compare
@@ -12,7 +12,7 @@ from worker import Job, compare
 REPEATS = 3
 
 
-def cores() -> Iterator[str]:
+def cores(only: Sequence[str] = ()) -> Iterator[str]:
     """The gain from a second core. Models are the Kronecker 16 image model unless named."""
     image = {"width": 16}
     step = {"steps": 2}
@@ -31,6 +31,8 @@ def cores() -> Iterator[str]:
     }
     yield "| work | one core, s | two cores, s | gain |\n|---|--:|--:|--:|"
     for name, (function, arguments) in jobs.items():
+        if only and not any(word in name for word in only):
+            continue
         pair = [Job("ours", function, arguments, cores=count) for count in (1, 2)]
         one, two = (each["median"] / arguments.get("steps", 1) for each in compare(pair, REPEATS))
         yield f"| {name} | {one:.3g} | {two:.3g} | {one / two:.2f} |"
@@ -92,5 +94,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (cores, steppers, variables, sampling, widths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    for line in parts[parser.parse_args().part]():
+    parser.add_argument("--only", nargs="+", help="of cores: the rows that have these words")
+    options = parser.parse_args()
+    for line in cores(options.only) if options.only else parts[options.part]():
         print(line, flush=True)

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from squnitary._checks import require_integer
-from squnitary._compiler.parallel.rows import by_rows, is_concrete, to_device
+from squnitary._compiler.parallel.rows import by_rows, in_pieces, is_concrete, join_rows, to_device
 from squnitary._compiler.queries import (
     leave_one_out,
     likelihood,
@@ -267,11 +267,12 @@ class Distribution(eqx.Module):
             ValueError: for evidence of probability zero.
         """
         request = checked_request(self._circuits, x, observed, lower, upper)
-        rows = self._ask(posterior.posterior, request, _DEARER)
-        require_possible(rows.log_evidence)
+        work = _DEARER * self.num_parameters
+        pieces = in_pieces(posterior.posterior, self._components, request, work)
+        require_possible(join_rows([piece.log_evidence for piece in pieces]))
         # The request is kept, and the caller may go on to change their own arrays.
         request = jax.tree.map(lambda array: array.copy(), on_host(request))
-        return Posterior(self._components, request, rows)
+        return Posterior(self._components, request, pieces)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise as a query would for these rows, without running one."""

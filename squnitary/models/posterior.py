@@ -1,11 +1,11 @@
 """What `model.posterior` gives: every variable's distribution in each row."""
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.lower.layout import layout_of
-from squnitary._compiler.parallel.rows import by_rows, is_concrete, to_device
+from squnitary._compiler.parallel.rows import by_rows, is_concrete, join_rows, to_device
 from squnitary._compiler.queries import conditional, cross_terms
 from squnitary._compiler.queries.conditional import (
     Block,
@@ -109,12 +109,12 @@ class Posterior(eqx.Module):
 
     _components: Components
     _request: Request
-    _rows: PosteriorRows
+    _pieces: list[PosteriorRows]
 
     @property
     def log_evidence(self) -> Array:
         """(rows,): the log marginal probability of what is given."""
-        return to_device(self._rows.log_evidence)
+        return to_device(self._read(lambda piece: piece.log_evidence))
 
     def __len__(self) -> int:
         return self._components.circuits[0].num_variables
@@ -127,12 +127,15 @@ class Posterior(eqx.Module):
         variable %= len(self)
         basis = self._components.circuits[0].bases[variable]
         request = on_host(self._request)
-        known = Evidence(on_host(self._rows.values), request.lower, request.upper)
-        known = jax.tree.map(lambda array: array[:, variable], known)
+        known = Evidence(self._read(lambda piece: piece.values[:, variable]))
+        if request.lower is not None:
+            known = known._replace(
+                lower=request.lower[:, variable], upper=request.upper[:, variable]
+            )
         if self._has_interference(request, variable):
             # The variable is an array, so that all variables share compilations.
             density = FromMarginals(self._components, np.int32(variable))
-            return Conditional(basis, known, density, (request, self._rows.log_evidence))
+            return Conditional(basis, known, density, (request, self.log_evidence))
         weights, per_row = self._input_nodes(variable)
         return Conditional(basis, known, FromEnvironments(basis, weights), per_row)
 
@@ -153,18 +156,23 @@ class Posterior(eqx.Module):
         """For each of the variable's input nodes, E; and the responsibilities with G."""
         weights = []
         per_row = []
-        for group, rows in zip(self._components.groups, self._rows.groups, strict=True):
-            first = group.programs[0]
-            for node in first.folded.inputs[variable]:
-                stack, member, start, stop = layout_of(first.circuit).places[
-                    first.folded.nodes[node].layer or 0
-                ]
+        for number, group in enumerate(self._components.groups):
+            folded = group.programs[0].folded
+            places: Any = layout_of(group.programs[0].circuit).places
+            for node in folded.inputs[variable]:
+                stack, member, start, stop = places[folded.nodes[node].layer]
                 stacks = on_host([program.stacks[stack] for program in group.programs])
-                weights.append(
-                    namespace(*stacks).stack([own[member, start:stop] for own in stacks])
-                )
-                fold, index = first.folded.places[node]
-                width = stop - start  # less than the fold's, if that is padded
-                environment = on_host(rows.environments[fold])[:, :, index, :width, :width]
-                per_row.append((rows.responsibilities, environment))
+                bands = [own[member, start:stop] for own in stacks]
+                weights.append(namespace(*bands).stack(bands))
+                read = partial(_node_rows, number, *folded.places[node], stop - start)
+                per_row.append(self._read(read))
         return weights, per_row
+
+    def _read(self, part: Callable[[PosteriorRows], Any]) -> Any:
+        return join_rows([part(piece) for piece in on_host(self._pieces)])
+
+
+def _node_rows(group: int, fold: int, index: int, width: int, piece: PosteriorRows) -> Any:
+    """`width` is the node's own, which is less than the fold's if that is padded."""
+    responsibilities, environments = piece.groups[group]
+    return responsibilities, environments[fold][:, :, index, :width, :width]

@@ -5,12 +5,14 @@ turn into `Stepper`'s and back.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from squnitary._compiler.emit.marginals import Marginals
 from squnitary._compiler.emit.normalised import Normalised
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower import division
@@ -19,9 +21,8 @@ from squnitary._compiler.parallel import cores, shares
 from squnitary._compiler.parallel.devices import fetch
 from squnitary._compiler.parallel.forest_mesh import ForestMesh
 from squnitary._compiler.parallel.forest_threads import ForestThreads
-from squnitary._compiler.parallel.forests import Setup
+from squnitary._compiler.parallel.passes import Tree
 from squnitary._compiler.parallel.rows import MIN_ROWS
-from squnitary.models import Model
 from squnitary.optim.matrixwise import Matrixwise, MatrixwiseState
 from squnitary.training import steps
 from squnitary.training.batches import Batch, round_up
@@ -29,14 +30,20 @@ from squnitary.training.steps import State, Stepper
 
 MIN_WORK = 1 << 22  # for a thread, in rows times weights: a few milliseconds of a gradient
 _HOLE_WORK = 4  # about what a row with holes costs, beside a complete one
+_MAX_COMPONENTS = 8  # of a mixture that is divided by forests: one program has all their roots
 
-_gradient = jax.jit(steps.gradient, static_argnums=0)
 _apply_update = jax.jit(steps.apply_update, static_argnums=0, donate_argnums=1)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3, keep_unused=True)
+def _gradient(stepper: Stepper, model: Any, rows: Any, spent: Any) -> Any:
+    """`spent` is an old gradient. It is not read, but lends its memory: fresh memory is slow."""
+    return steps.gradient(stepper, model, rows)
 
 
 def select_stepper(stepper: Stepper, model: Any, complete: int, incomplete: int) -> Any:
     """What takes the steps soonest, for batches with these numbers of rows."""
-    divided = None if incomplete else _divide(stepper, model, complete)
+    divided = _divide(stepper, model, complete + incomplete, bool(incomplete))
     if divided is not None:
         return ByForests(stepper, model, divided)
     work = (complete + _HOLE_WORK * incomplete) * model.num_parameters
@@ -74,6 +81,7 @@ class ByRows(SingleProgram):
     def __init__(self, stepper: Stepper, threads: int) -> None:
         super().__init__(stepper)
         self._threads = threads
+        self._spent: list[Any] = [None] * threads
 
     def run(self, state: State, *arguments: Any) -> tuple[State, Any, Any]:
         *batches, rates, count = arguments
@@ -91,7 +99,9 @@ class ByRows(SingleProgram):
     def _gradients(self, model: Any, rows: Any) -> list[Any]:
         def of_part(number: int) -> Any:
             own = tuple(batch and self._part(batch, number) for batch in rows)
-            return jax.block_until_ready(_gradient(self._stepper, model, own))
+            spent = self._spent[number] or jax.tree.map(jax.numpy.zeros_like, model)
+            self._spent[number], sums = _gradient(self._stepper, model, own, spent)
+            return jax.block_until_ready((self._spent[number], sums))
 
         return cores.in_threads(of_part, range(self._threads), self._threads)
 
@@ -106,37 +116,42 @@ class ByRows(SingleProgram):
 class ByForests:
     """A core or a device for each forest of a divided tree. This divides the optimiser too."""
 
-    def __init__(self, stepper: Stepper, model: Model, divided: Division) -> None:
+    def __init__(self, stepper: Stepper, model: Any, divisions: list[Division]) -> None:
         self._devices = stepper.devices
         self._structure = jax.tree.structure(model)
-        self._setup = Setup(divided, _RuleAt(stepper), self._devices.row_axes)
+        self._trees = tuple(
+            Tree(own, _RuleAt(stepper), self._devices.row_axes) for own in divisions
+        )
         if stepper.mesh is None:
-            self._workers: Any = ForestThreads(self._setup, np.dtype(model.dtype))
+            self._workers: Any = ForestThreads(self._trees, np.dtype(model.dtype))
         else:
-            self._workers = ForestMesh(self._setup, np.dtype(model.dtype), self._devices)
+            self._workers = ForestMesh(self._trees, np.dtype(model.dtype), self._devices)
 
-    def begin(self, model: Model) -> Any:
-        return self._workers.put(shares.deal(self._setup, _on_host(model.weights), None))
+    def begin(self, model: Any) -> Any:
+        leaves = jax.tree.leaves(_on_host(model))
+        return self._workers.put(shares.deal(self._trees, leaves, [None] * len(leaves)), True)
 
     def resume(self, whole: State) -> Any:
         model, moments = _on_host(whole)
-        return self._workers.put(shares.deal(self._setup, model.weights, moments.by_leaf))
+        by_worker = shares.deal(self._trees, jax.tree.leaves(model), moments.by_leaf)
+        return self._workers.put(by_worker, False)
 
     def whole(self, state: Any) -> State:
-        stores = self._workers.get(state, lambda stores: stores)
-        return self.model(state), MatrixwiseState(shares.collect_states(self._setup, stores))
+        by_worker = self._workers.get(state, lambda share: share)
+        return self.model(state), MatrixwiseState(shares.collect_states(self._trees, by_worker))
 
-    def model(self, state: Any) -> Model:
-        weights = self._workers.get(state, lambda stores: [weight for weight, _ in stores])
-        model = self._structure.unflatten(shares.collect_stacks(self._setup, weights))
-        return (
-            jax.device_put(model) if self._devices.mesh is None else self._devices.put_model(model)
-        )
+    def model(self, state: Any) -> Any:
+        by_worker = self._workers.get(state, shares.weights_of)
+        model = self._structure.unflatten(shares.collect_leaves(self._trees, by_worker))
+        if self._devices.mesh is None:
+            return jax.device_put(model)
+        return self._devices.put_model(model)
 
-    def run(
-        self, state: Any, complete: Batch, incomplete: None, rates: Any, count: int
-    ) -> tuple[Any, np.ndarray, np.ndarray]:
-        state, sums = self._workers.run(state, complete.x, complete.counted, rates, count)
+    def run(self, state: Any, *arguments: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+        *batches, rates, count = arguments
+        # One sweep takes both kinds of rows, since a marginal costs a complete row nothing more.
+        batch = jax.tree.map(lambda *own: np.concatenate(own, axis=1), *filter(None, batches))
+        state, sums = self._workers.run(state, batch, rates, count)
         unused = 0, len(rates) - count
         return state, np.pad(sums.mean, unused), np.pad(sums.impossible, unused)
 
@@ -153,18 +168,29 @@ class _RuleAt:
         return optimizer.rule
 
 
-def _divide(stepper: Stepper, model: Any, rows: int) -> Division | None:
-    if not isinstance(model, Model) or not _has_rule_for_each_matrix(stepper):
+def _divide(stepper: Stepper, model: Any, rows: int, has_holes: bool) -> list[Division] | None:
+    """A division of each component, all among as many workers, if there is one."""
+    programs = model._components.programs
+    # A padded circuit's folds are not its stacks.
+    is_padded = any(program.folded.circuit != program.circuit for program in programs)
+    if is_padded or len(programs) > _MAX_COMPONENTS or not _has_rule_for_each_matrix(stepper):
         return None
-    program = model._program
-    if program.folded.circuit != model.circuit:  # padded, so its folds are not its stacks
+    if model.unitary:
+        arithmetic = Marginals(clip=stepper.clip) if has_holes else Vectors(stepper.clip)
+    elif has_holes:  # these would need the Gram matrices first, from a sweep of their own
         return None
-    arithmetic = Vectors(stepper.clip) if model.unitary else Normalised()
+    else:
+        arithmetic = Normalised()
     devices = stepper.devices
-    arguments = program.folded, arithmetic, rows // devices.rows, program.target
+    arguments = arithmetic, rows // devices.rows, programs[0].target
+    workers = devices.folds
     if devices.mesh is None:
-        return division.divide_among_cores(*arguments, cores.available_cores())
-    return division.divide(*arguments, devices.folds) if devices.folds > 1 else None
+        first = division.divide_among_cores(programs[0].folded, *arguments, cores.available_cores())
+        workers = len(first.forests) if first else 1
+    if workers == 1:
+        return None
+    divisions: Any = [division.divide(program.folded, *arguments, workers) for program in programs]
+    return divisions if all(divisions) else None
 
 
 def _has_rule_for_each_matrix(stepper: Stepper) -> bool:

@@ -8,6 +8,7 @@ import oracle
 import pytest
 
 import squnitary as sq
+from squnitary._compiler.emit import row_classes
 from squnitary._compiler.lower import division
 from squnitary._compiler.parallel import forest_threads
 from squnitary.training import Batch, Stepper, steppers
@@ -101,7 +102,7 @@ def test_forests_take_the_steps_of_one_program(cores, count, graph, basis, optio
         )
         figures = [np.concatenate([a[:1], b]) for a, b in zip(first, later, strict=True)]
         assert isinstance(forests, ByForests)
-        assert len(forests._setup.division.forests) == count
+        assert len(forests._trees[0].division.forests) == count
         assert list(figures[1]) == [1] * STEPS
         trained, moments = forests.whole(state)
         trained = stepper.devices.take_model(trained, model)
@@ -110,6 +111,28 @@ def test_forests_take_the_steps_of_one_program(cores, count, graph, basis, optio
         if not model.unitary:
             psi /= np.linalg.norm(oracle.dense(model.circuit, model.layer_weights()))
         assert figures[0][0] == pytest.approx(-np.log(np.abs(psi) ** 2).mean(), rel=1e-4)
+
+
+def test_forests_of_a_mixture_take_the_steps_of_one_program_on_rows_with_holes(
+    cores, rows, holed, monkeypatch
+):
+    cores(2)
+    monkeypatch.setattr(row_classes, "_TILED_STEPS", 0)
+    graph = sq.regions.balanced_tree(4)
+    parts = [sq.compile(graph, sq.Categorical(3), width=2, key=jax.random.key(n)) for n in (0, 1)]
+    mixture = sq.Mixture(parts, [0.3, 0.7])
+    incomplete = holed[np.isnan(holed).any(1)]
+    counted = np.ones((2, 16), bool)
+    batches = [Batch(x[:32].reshape(2, 16, 4).astype("f"), counted) for x in (rows, incomplete)]
+    rates = np.float32([0.1, 0.05])
+    stepper = Stepper("landing", clip=1.5)
+    forests = select_stepper(stepper, mixture, 16, 16)
+    assert type(forests) is ByForests
+    state = forests.resume(forests.whole(forests.begin(mixture)))
+    state, *figures = forests.run(state, *batches, rates, 2)
+    monkeypatch.setattr(row_classes, "_TILED_STEPS", np.inf)
+    expected = stepper.run(stepper.begin(mixture), *batches, rates, 2)
+    assert_close((forests.whole(state), *figures), expected, 2e-4)
 
 
 def test_fit_resumes_to_the_same_bits_and_on_another_number_of_cores(
@@ -135,7 +158,7 @@ def test_fit_resumes_to_the_same_bits_and_on_another_number_of_cores(
         assert_close(fit(checkpoint=tmp_path / f"{before}.npz")[0], alone[0], 1e-3)
 
 
-def test_rows_are_divided_where_a_tree_cannot_be(cores, model, monkeypatch):
+def test_rows_are_divided_where_a_tree_cannot_be(cores, model, free, monkeypatch):
     cores(2)
     monkeypatch.setattr(steppers, "MIN_WORK", 1)
     stepper = Stepper("landing_pc")
@@ -144,15 +167,15 @@ def test_rows_are_divided_where_a_tree_cannot_be(cores, model, monkeypatch):
     noisy = sq.optim.matrixwise(optax.chain(noise, sq.optim.tangent(), sq.optim.land(0.1)))
     assert type(select_stepper(stepper, model, 64, 0)) is ByForests
     for arguments in [
-        (stepper, model, 56, 8),
-        (stepper, sq.Mixture([model, model], [0.5, 0.5]), 64, 0),
+        (Stepper("adam"), free, 56, 8),
+        (stepper, sq.Mixture([model] * 9), 64, 0),
         (Stepper(clipped), model, 64, 0),
         (Stepper(noisy), model, 64, 0),
     ]:
         assert type(select_stepper(*arguments)) is ByRows
     on_mesh = Stepper("landing_pc", jax.make_mesh((2,), ("rows",)))
     assert type(select_stepper(on_mesh, model, 64, 0)) is SingleProgram
-    assert type(select_stepper(stepper, model, 24, 8)) is SingleProgram
+    assert type(select_stepper(Stepper(clipped), model, 32, 0)) is SingleProgram
 
 
 def test_threads_for_uneven_parts_of_the_rows_take_the_steps_of_one_program(model, rows):

@@ -43,6 +43,7 @@ class Arithmetic(ABC):
     """The steps of a sweep, and their `Costs` for lowering. Weights come planar, one to a lane."""
 
     depth_first: ClassVar[bool] = False
+    overwrites_slots: ClassVar[bool] = True  # with their cotangents, if the circuit is a tree
 
     @abstractmethod
     def slot_size(self, shape: Shape) -> int: ...
@@ -80,6 +81,10 @@ class Arithmetic(ABC):
         self, step: Step, weight: Array, given: Given, state: Backward
     ) -> tuple[Array, Backward]:
         """The gradient of `weight`, and the state with the operands' cotangents."""
+
+    def restart(self, sweep: Sweep, given: Given, slots: Any) -> Any:
+        """Slots that were used before, ready for other rows."""
+        return slots
 
     def has_dynamic_loops(self, sweep: Sweep) -> bool:
         """Whether the data decides how long the sweep's loops run."""

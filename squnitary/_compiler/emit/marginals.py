@@ -40,11 +40,16 @@ _VECTORS = Vectors()
 
 @dataclass(frozen=True)
 class Marginals(Arithmetic):
-    """`restricted` says that there are bounds or sets, which can make an input mixed too."""
+    """`restricted` says that there are bounds or sets, which can make an input mixed too.
+
+    `clip` bounds the cotangents of complete rows, as in `Vectors`.
+    """
 
     restricted: bool = False
+    clip: float | None = None
 
     depth_first = True
+    overwrites_slots = False
 
     def slot_size(self, shape: Shape) -> int:
         has_matrix = self.restricted or not isinstance(shape, InputShape)
@@ -67,11 +72,14 @@ class Marginals(Arithmetic):
         return (is_needed[lanes.result.node] & (lanes.result.slot > 0)).any(1)
 
     def start(self, sweep: Sweep, given: Given, dtype: jnp.dtype) -> MarginalSlots:
-        missing = jnp.isnan(given.evidence.values)
-        status = status_of(sweep.folded.scopes, missing, given.free if self.restricted else None)
         counts = sweep.slots.counts if self.restricted else sweep.slots.sum_counts
         tables = blank_matrices(counts, sweep.rows, dtype)
-        return MarginalSlots(_VECTORS.start(sweep, given, dtype), tables, status)
+        return MarginalSlots(
+            _VECTORS.start(sweep, given, dtype), tables, self._status(sweep, given)
+        )
+
+    def restart(self, sweep: Sweep, given: Given, slots: MarginalSlots) -> MarginalSlots:
+        return slots._replace(status=self._status(sweep, given))
 
     def forward_step(
         self, step: Step, weight: Array, given: Given, slots: MarginalSlots
@@ -117,7 +125,8 @@ class Marginals(Arithmetic):
         root = read_operand(sweep, *root_place(sweep), given, slots)
         _, pull_back = jax.vjp(lambda stored: root._replace(stored=stored).as_matrix(), root.stored)
         [to_stored] = pull_back(to_root.value)
-        state = Backward(slots, jax.tree.map(jnp.zeros_like, slots), None, to_given)
+        to_vector = jnp.moveaxis(to_stored.vector, 1, -1)  # zero unless the row is complete
+        state = Backward(slots, jax.tree.map(jnp.zeros_like, slots), to_vector, to_given)
         place = root_place(sweep, after=to_root.value)
         return add_cotangent(sweep, *place, root._replace(stored=to_stored), state)
 
@@ -125,8 +134,8 @@ class Marginals(Arithmetic):
         self, step: Step, weight: Array, given: Given, state: Backward
     ) -> tuple[Array, Backward]:
         slots = state.slots
-        vectors = Backward(slots.vectors, state.cotangents.vectors, None, state.to_given)
-        gradient, vectors = _VECTORS.backward_step(step, weight, given, vectors)
+        vectors = Backward(slots.vectors, state.cotangents.vectors, state.root, state.to_given)
+        gradient, vectors = Vectors(self.clip).backward_step(step, weight, given, vectors)
         cotangents = state.cotangents._replace(vectors=vectors.cotangents)
         state = state._replace(cotangents=cotangents, to_given=vectors.to_given)
         if isinstance(step.stage.shape, InputShape):
@@ -138,6 +147,10 @@ class Marginals(Arithmetic):
             body = partial(_backward_tile, step, row_class, weight, given)
             gradient, state = for_tiles(row_class.selected, row_class.tile, body, (gradient, state))
         return gradient, state
+
+    def _status(self, sweep: Sweep, given: Given) -> Array:
+        missing = jnp.isnan(given.evidence.values)
+        return status_of(sweep.folded.scopes, missing, given.free if self.restricted else None)
 
 
 def blank_matrices(counts: dict[int, int], rows: int, dtype: jnp.dtype) -> Tables:

@@ -74,10 +74,11 @@ class Vectors(NodeArithmetic):
     def limit(self, cotangent: Array, root: Array) -> Array:
         if self.clip is None:
             return cotangent
-        # All values are near unit scale, so their cotangents can be compared as they are.
+        # All values are near unit scale, so their cotangents can be compared as they are. In a
+        # marginal, a row whose root has no vector has no limit.
         limit = self.clip * magnitude(root)
         size = magnitude(cotangent)
-        return scale(cotangent, jnp.where(size > limit, limit / size, 1))
+        return scale(cotangent, jnp.where((size > limit) & (limit > 0), limit / size, 1))
 
     def log_mass(self, root: Scaled) -> Array:
         return log_mass(jnp.square(root.value[0, :, 0]).sum(0), root.exponent[0])

@@ -6,6 +6,7 @@ border, to exchange the values of their forests' roots.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -139,7 +140,7 @@ def _owners(folded: Folded, cut: _Cut) -> dict[int, int]:
 def _slots(
     folded: Folded, cut: _Cut, owners: dict[int, int]
 ) -> tuple[SlotMap, dict[int, list[int]]]:
-    """A worker's tables hold the border, then the top, then its own forest."""
+    """A worker's tables hold the border, then the top, then its own sums and inputs."""
     of_node = {IDLE: 0}
     border = {folded.widths[node]: [0] for node in folded.computed}
     for worker, roots in enumerate(cut.roots):
@@ -151,12 +152,19 @@ def _slots(
         of_node[node] = shared[folded.widths[node]]
         shared[folded.widths[node]] += 1
     used = [dict(shared) for _ in cut.roots]
-    for node in folded.computed:
-        if node not in of_node:
+
+    def assign(nodes: Iterable[int]) -> dict[int, int]:
+        """Gives the length of the longest table of each width."""
+        for node in nodes:
             of_node[node] = used[owners[node]][folded.widths[node]]
             used[owners[node]][folded.widths[node]] += 1
-    counts = {width: max(own[width] for own in used) for width in shared}
-    return SlotMap(of_node, counts, counts), border
+        return {width: max(own[width] for own in used) for width in shared}
+
+    rest = [node for node in folded.computed if node not in of_node]
+    sum_counts = assign(node for node in rest if folded.nodes[node].terms)
+    used = [dict(sum_counts) for _ in cut.roots]
+    counts = assign(node for node in rest if not folded.nodes[node].terms)
+    return SlotMap(of_node, counts, sum_counts), border
 
 
 def _weights(

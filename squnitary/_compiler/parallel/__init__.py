@@ -3,7 +3,8 @@
     cores            how many there are, and threads that keep JAX's settings
     rows             a query in pieces of rows, of a few sizes, on all cores
     devices          arrays spread over a mesh
-    forests          one training step of a divided tree, as each worker takes it
+    passes           the loops that train a worker's share of a divided tree
+    forests          one training step, as each worker takes it
     shares           the workers' weights, to and from the whole
     forest_mesh      that step under `shard_map`
     forest_threads   that step on threads

@@ -5,7 +5,6 @@ cached, and Linux allows 65,530. So a batch is padded to a standard size, and wh
 its true size happens in NumPy, which compiles nothing.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,33 +28,34 @@ def by_rows(query: Callable[[Any, Any], Any], shared: Any, per_row: Any, row_wor
     one row for all. `row_work` is about the multiply-adds for a row. The answer is in NumPy,
     unless something is traced or lies on several devices: then it is that of one call.
     """
+    return join_rows(in_pieces(query, shared, per_row, row_work))
+
+
+def in_pieces(
+    query: Callable[[Any, Any], Any], shared: Any, per_row: Any, row_work: int
+) -> list[Any]:
+    """As `by_rows`, for an answer so large that it is better left in its runs of rows."""
     if not can_run_in_pieces((shared, per_row)):
-        return query(shared, per_row)
+        return [query(shared, per_row)]
     per_row = jax.tree.map(np.asarray, per_row)
     rows = count_rows(per_row)
     threads = min(rows // MIN_ROWS, rows * row_work // MIN_WORK)
     threads = min(threads, cores.available_cores()) if threads > 1 else 1
     rounds = -(-rows // (threads * most_rows(per_row)))
     size = standard_size(-(-rows // (threads * rounds)))
-    if rows <= size:
-        answer = query(shared, _piece(per_row, rows, 0, size))
-        return jax.tree.map(lambda array: np.asarray(array)[:rows], answer)
 
-    whole: list[Any] = []  # allocated by the first thread that learns the answer's shapes
-    lock = threading.Lock()
+    def answer_piece(start: int) -> Any:
+        answer = query(shared, _piece(per_row, rows, start, size))
+        return jax.tree.map(lambda array: np.asarray(array)[: rows - start], answer)
 
-    def answer_piece(start: int) -> None:
-        answer = jax.tree.map(np.asarray, query(shared, _piece(per_row, rows, start, size)))
-        with lock:
-            if not whole:
-                whole.append(
-                    jax.tree.map(lambda a: np.empty((rows, *a.shape[1:]), a.dtype), answer)
-                )
-        for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(answer), strict=True):
-            array[start : start + size] = part[: rows - start]
+    return cores.in_threads(answer_piece, range(0, rows, size), threads)
 
-    cores.in_threads(answer_piece, range(0, rows, size), threads)
-    return whole[0]
+
+def join_rows(pieces: list[Any]) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    concatenate: Any = np.concatenate if is_concrete(pieces) else jnp.concatenate
+    return jax.tree.map(lambda *arrays: concatenate(arrays), *pieces)
 
 
 def to_device(answer: Any) -> Any:

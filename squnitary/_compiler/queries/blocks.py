@@ -9,11 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def by_blocks(function: Callable[[Any], Any], rows: int, arguments: Any, axis: int = -1) -> Any:
+def by_blocks(
+    function: Callable[[Any], Any],
+    rows: int,
+    arguments: Any,
+    axis: int = -1,
+    interleaved: bool = True,
+) -> Any:
     """Apply `function` to blocks of `rows` rows.
 
     Arguments have their rows on `axis`, or length 1 there if all rows agree. Results have them on
-    their first. A block takes every n-th row, which leaves rows sharded as they were.
+    their first. An interleaved block takes every n-th row, which leaves rows sharded as they
+    were. Blocks of consecutive rows spare a copy of large arguments and results.
     """
     lengths = {leaf.shape[axis] for leaf in jax.tree.leaves(arguments)}
     if 0 in lengths:
@@ -30,11 +37,13 @@ def by_blocks(function: Callable[[Any], Any], rows: int, arguments: Any, axis: i
         extra[position] = 0, blocks * rows - batch
         # Copies of a real row cost what it does, and are as valid.
         array = jnp.pad(array, extra, mode="edge")
-        array = array.reshape(*array.shape[:position], rows, blocks, *array.shape[position + 1 :])
-        return jnp.moveaxis(array, position + 1, 0)
+        split = (rows, blocks) if interleaved else (blocks, rows)
+        array = array.reshape(*array.shape[:position], *split, *array.shape[position + 1 :])
+        return jnp.moveaxis(array, position + 1 if interleaved else position, 0)
 
     def join(result: Array) -> Array:
-        return result.swapaxes(0, 1).reshape(blocks * rows, *result.shape[2:])[:batch]
+        result = result.swapaxes(0, 1) if interleaved else result
+        return result.reshape(blocks * rows, *result.shape[2:])[:batch]
 
     results = jax.lax.map(
         lambda block: function(eqx.combine(block, shared)), jax.tree.map(cut, per_row)

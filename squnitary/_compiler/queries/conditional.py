@@ -166,7 +166,8 @@ def answer(
         return method(distributions, part.arguments.astype(dtype))
 
     points = len(basis.quadrature()[0]) + (0 if rows.arguments is None else rows.arguments.shape[1])
-    return by_blocks(block, max(_BLOCK_SIZE // (points * density.point_size), 8), rows, axis=0)
+    size = max(_BLOCK_SIZE // (points * density.point_size), 8)
+    return by_blocks(block, size, rows, axis=0, interleaved=False)
 
 
 @jax.custom_jvp

@@ -87,7 +87,7 @@ def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Arra
         }
         return logs, by_fold
 
-    logs, by_fold = by_blocks(block, schedule.rows, given)
+    logs, by_fold = by_blocks(block, schedule.rows, given, interleaved=False)
     return logs - log_norm, by_fold
 
 
