@@ -27,13 +27,16 @@ def device_peak() -> int | None:
 
 def step(product: str, width: int) -> Work:
     """Tucker layers are kept unitary by POGO. CP layers are free, so each step squares them."""
-    circuit, context, x = _circuit(product, width), _context(), _images()
+    circuit = _circuit(product, width)
+    context = _context()
+    x = _images()
     amplitude = context.compile(circuit)
     weights = list(amplitude.parameters())
     if product == "kronecker":
         for weight in weights:
             _orthonormalize(weight)
-        norm, optimizer = None, POGO(weights, VectorAdam(), 0.01)
+        norm = None
+        optimizer = POGO(weights, VectorAdam(), 0.01)
     else:
         norm = context.compile(operators.integrate(_square(circuit)))
         optimizer = torch.optim.Adam(weights, 0.01)
@@ -49,12 +52,15 @@ def step(product: str, width: int) -> Work:
 
 def log_prob(product: str, width: int) -> Work:
     """Z is left out: it can be computed once for all batches."""
-    amplitude, x = _context().compile(_circuit(product, width)), _images()
+    amplitude = _context().compile(_circuit(product, width))
+    x = _images()
     return _count(amplitude.parameters()), _waiting(torch.no_grad()(lambda: amplitude(x).real))
 
 
 def half_marginal(product: str, width: int) -> Work:
-    circuit, context, x = _circuit(product, width), _context(), _images()
+    circuit = _circuit(product, width)
+    context = _context()
+    x = _images()
     amplitude = context.compile(circuit)
     marginal = context.compile(operators.integrate(_square(circuit), Scope(range(392, 784))))
     return _count(amplitude.parameters()), _waiting(torch.no_grad()(lambda: marginal(x).real))

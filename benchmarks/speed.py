@@ -40,7 +40,8 @@ def rows(python: str) -> dict[str, Row]:
 
     by_name = {}
     for product, width in ("kronecker", 16), ("hadamard", 32), ("hadamard", 64):
-        name, title = f"{product}-{width}", f"{product.title()} {width}"
+        name = f"{product}-{width}"
+        title = f"{product.title()} {width}"
         layer = "Tucker" if product == "kronecker" else "CP"
         beside = "cirkit Tucker, POGO" if product == "kronecker" else "cirkit squared CP, Adam"
         jobs = pair("step", "step", product, width, steps=STEPS)
@@ -103,7 +104,9 @@ def tables(results: list[Result]) -> str:
     ]
     versions = {"cores": os.cpu_count()}
     for result in results:
-        work, ours, peer = result["work"], result["ours"], result["peer"]
+        work = result["work"]
+        ours = result["ours"]
+        peer = result["peer"]
         versions |= ours["versions"] | peer["versions"]
         ratio = peer["median"] / ours["median"]
         lines.append(
@@ -125,7 +128,8 @@ def plot(results: list[Result], path: Path) -> None:
     axes = figure.subplots()
     for side, label, offset in ("ours", "squnitary", -0.2), ("peer", "peer", 0.2):
         for y, result in enumerate(results):
-            times, median = result[side]["times"], result[side]["median"]
+            times = result[side]["times"]
+            median = result[side]["median"]
             errors = [[max(median - min(times), 0)], [max(max(times) - median, 0)]]
             colour = "C0" if side == "ours" else "0.7"
             axes.barh(y + offset, median, 0.4, xerr=errors, color=colour, label=label * (y == 0))
@@ -144,7 +148,8 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    record, known = options.output / "speed.json", rows(options.peers)
+    record = options.output / "speed.json"
+    known = rows(options.peers)
     results = json.loads(record.read_text("utf-8")) if options.only and record.exists() else {}
     for name in options.only or known:
         results[name] = measure(known[name], options.repeats)

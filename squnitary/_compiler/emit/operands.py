@@ -56,7 +56,8 @@ def read_operand(
     matrix = tile.take(slots.matrices[width].value, address.slot)
     exponent = tile.take(slots.matrices[width].exponent, address.slot)
     if given.grams is None:
-        gram, gram_exponent = jnp.eye(width, dtype=matrix.dtype), 0
+        gram = jnp.eye(width, dtype=matrix.dtype)
+        gram_exponent = 0
     else:
         gram, gram_exponent = take(given.grams[width], _gram_slot(sweep, address))
     is_pruned = status == PRUNED

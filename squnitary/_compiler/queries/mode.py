@@ -163,7 +163,8 @@ def _log_density(basis: Basis, coefficients: Array, log_scales: Array) -> LogDen
 
     def log_density(at: Array | None) -> Array:
         if at is None:
-            amplitudes, exponent = coefficients.mT, 0
+            amplitudes = coefficients.mT
+            exponent = 0
         else:
             functions, exponent = features(basis, at)
             functions = functions.astype(coefficients.dtype)

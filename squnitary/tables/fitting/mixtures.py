@@ -27,7 +27,8 @@ from squnitary.training import initialize
 ROUNDS = 4
 # The noise on ordered cells, and the learning rate: short steps stay near the smooth start.
 SMOOTHING = {"light": (0.1, 0.05), "medium": (0.3, 0.025), "heavy": (0.6, 0.015)}
-_START_ROWS, _START_NOISE = 1000, 0.6
+_START_ROWS = 1000
+_START_NOISE = 0.6
 _NEGLIGIBLE = 1e-5  # a component is not asked again about a row for which it is less responsible
 _MOST_STEPS = 256  # whose rows are drawn at once
 
