@@ -39,7 +39,7 @@ def split(matrices: Any) -> Any:
 def from_parts(real: Any, imaginary: Any) -> Any:
     # A select, unlike a stack, keeps XLA from fusing a gather into the loop that reads this.
     xp = real.__array_namespace__()
-    return xp.where(_IS_REAL_PART, real[..., None, :, :], imaginary[..., None, :, :])
+    return xp.where(_is_real_part(xp), real[..., None, :, :], imaginary[..., None, :, :])
 
 
 def join(planar: Any) -> Any:
@@ -72,7 +72,7 @@ def multiply(a: Array, b: Array) -> Array:
 
 
 def times_i(planar: Array) -> Array:
-    return jnp.where(_IS_REAL_PART, -planar[..., 1:, :, :], planar[..., :1, :, :])
+    return jnp.where(_is_real_part(jnp), -planar[..., 1:, :, :], planar[..., :1, :, :])
 
 
 def block(planar: Array) -> Array:
@@ -115,4 +115,6 @@ def stack_parts(planar: Array) -> Array:
     return planar.reshape(*planar.shape[:PARTS_AXIS], -1, planar.shape[-1])
 
 
-_IS_REAL_PART = np.array([True, False])[:, None, None]
+def _is_real_part(xp: Any) -> Any:
+    """Computed, since XLA would load a constant for every number that it selects."""
+    return xp.arange(2)[:, None, None] == 0

@@ -58,7 +58,7 @@ class Sweep:
     def compact(self) -> "Sweep":
         """The same sweep for the root's value alone: it overwrites what it is done with."""
         steps = [[n for n in step if n != IDLE] for stage in self.stages for step in stage.steps]
-        return replace(self, slots=reused_slots(self.folded, steps))
+        return replace(self, slots=reused_slots(self.folded, steps, self.arithmetic.depth_first))
 
 
 @lru_cache(maxsize=256)

@@ -25,14 +25,17 @@ class SlotMap:
 @lru_cache(maxsize=64)
 def separate_slots(folded: Folded) -> SlotMap:
     """A slot for each node, as a backward pass needs."""
-    return _assign(folded, [_stored_nodes(folded)], Counter())
+    return _assign(folded, [_stored_nodes(folded)], Counter(), True)
 
 
-def reused_slots(folded: Folded, steps: Iterable[Sequence[int]]) -> SlotMap:
-    """Few slots: each is free again from the step after its last reader."""
+def reused_slots(folded: Folded, steps: Iterable[Sequence[int]], sums_first: bool) -> SlotMap:
+    """Few slots: each is free again from the step after its last reader.
+
+    Without `sums_first`, sums take over the slots of inputs too.
+    """
     readers = Counter(operand for node in folded.nodes for operand in node.operands)
     constant = [ONE] if readers[ONE] else []
-    return _assign(folded, [constant, *steps], readers)
+    return _assign(folded, [constant, *steps], readers, sums_first)
 
 
 def _stored_nodes(folded: Folded) -> list[int]:
@@ -40,9 +43,11 @@ def _stored_nodes(folded: Folded) -> list[int]:
     return [ONE, *folded.computed] if reads_one else list(folded.computed)
 
 
-def _assign(folded: Folded, steps: Iterable[Sequence[int]], readers: Counter[int]) -> SlotMap:
+def _assign(
+    folded: Folded, steps: Iterable[Sequence[int]], readers: Counter[int], sums_first: bool
+) -> SlotMap:
     def pool_of(node: int) -> tuple[int, bool]:
-        return folded.widths[node], bool(folded.nodes[node].terms)
+        return folded.widths[node], not sums_first or bool(folded.nodes[node].terms)
 
     sizes: Counter[tuple[int, bool]] = Counter()
     free: dict[tuple[int, bool], list[int]] = defaultdict(list)
