@@ -21,7 +21,10 @@ _ATTRACTION = 10.0
 
 
 def _landing(schedule: optax.Schedule) -> optax.GradientTransformation:
-    return keeping_zero_rows(optim.landing_pc(schedule, attraction=_ATTRACTION))
+    """The parts of `landing_pc`, less its projection: it is slow to compile, and never reached."""
+    direction = optax.ema(0.9, debias=False), optim.tangent(), optim.scale_by_matrix_rms()
+    step = optim.land(schedule, attraction=_ATTRACTION, project=False)
+    return keeping_zero_rows(optim.matrixwise(optax.chain(*direction, step)))
 
 
 _STEPPER = Stepper(_landing)
