@@ -26,7 +26,7 @@ class Given(NamedTuple):
     """What a sweep reads besides the weights."""
 
     evidence: Evidence
-    free: Array | None = None  # (variables, rows): missing, and restricted by no bound or set
+    free: Array | None = None  # (variables, rows or 1): missing, and restricted by nothing
     grams: Tables | None = None  # each node's ∫ ℓℓ†, where unitarity does not make it I
 
 

@@ -62,7 +62,8 @@ class Marginals(Arithmetic):
     def scratch(self, shape: Shape) -> int:
         if self.restricted and isinstance(shape, InputShape):
             return len(shape.basis.quadrature()[0]) * shape.width
-        return _VECTORS.scratch(shape)
+        # Each further lane also keeps some more matrices alive.
+        return _VECTORS.scratch(shape) + Marginals.slot_size(self, shape) - shape.width
 
     def has_dynamic_loops(self, sweep: Sweep) -> bool:
         return any(is_tiled(sweep, stage) for stage in sweep.stages)
@@ -150,7 +151,11 @@ class Marginals(Arithmetic):
 
     def _status(self, sweep: Sweep, given: Given) -> Array:
         missing = jnp.isnan(given.evidence.values)
-        return status_of(sweep.folded.scopes, missing, given.free if self.restricted else None)
+        if self.restricted:
+            status = status_of(sweep.folded.scopes, missing, given.free)
+        else:  # then all that is missing is free, and a shared mask is counted once
+            status = status_of(sweep.folded.scopes, missing if given.free is None else given.free)
+        return jnp.broadcast_to(status, (len(status), sweep.rows))
 
 
 def blank_matrices(counts: dict[int, int], rows: int, dtype: jnp.dtype) -> Tables:

@@ -39,7 +39,7 @@ def redraw(
 ) -> Redrawn:
     """At the sum `node`, for the values `drawn` so far (variables, rows)."""
     can_witness, slot, width = _describe_sum(vectors, node)
-    candidates = can_witness[:, None] & free
+    candidates = can_witness[:, None] & jnp.broadcast_to(free, drawn.shape)
     witness = candidates.argmax(0).astype(jnp.int32)
 
     given = Given(Evidence(drawn))

@@ -41,7 +41,7 @@ def to_given(components: Components, request: Request) -> tuple[Given, Array]:
     x = request.x.astype(dtype)
     missing, free = missing_and_free(circuit, request._replace(x=x))
     missing = jnp.broadcast_to(missing, x.shape).T
-    free = jnp.broadcast_to(free, x.shape).T
+    free = jnp.asarray(free).T
     is_valid = ~bad_values(circuit, x, request.observed).any(1)
     evidence = Evidence(jnp.where(missing, jnp.nan, x.T))
     if request.lower is not None:
