@@ -132,7 +132,7 @@ def land(
 
         return jax.lax.cond(is_far.any(), with_projections, lambda: update), d
 
-    return _with_rate(learning_rate, step)
+    return with_rate(learning_rate, step)
 
 
 def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
@@ -142,7 +142,7 @@ def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformati
         moved = x - rate * (direction.free + product(direction.mix, x))
         return project_planar(moved) - x, norm(excess(x))
 
-    return _with_rate(learning_rate, step)
+    return with_rate(learning_rate, step)
 
 
 def distance(state: optax.OptState) -> Array:
@@ -167,7 +167,7 @@ def _safe_rate(length: Array, d: Array, attraction: Any, epsilon: Any) -> Array:
     return jnp.minimum(rate, 1 / (2 * attraction))
 
 
-def _with_rate(
+def with_rate(
     learning_rate: optax.ScalarOrSchedule,
     step: Callable[[Direction, Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformation:

@@ -11,7 +11,7 @@ import pytest
 import squnitary as sq
 from squnitary import optim
 from squnitary.optim.adam import adam
-from squnitary.optim.padded import keeping_zero_rows
+from squnitary.optim.padded import padded_landing
 from squnitary.optim.stiefel import project
 
 OPTIMISERS = [sq.landing, sq.landing_pc, optim.retraction]
@@ -196,12 +196,12 @@ def test_planar_adam_takes_the_steps_of_optax():
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), ours, theirs)
 
 
-def test_a_padded_matrix_moves_as_it_would_without_the_padding():
-    x, target = polar(gaussian(0, 2, 5)), gaussian(1, 2, 5)
-    plain, _ = minimise(sq.landing_pc(0.1), lambda x: misfit(x, target), x, 10)
-    optimizer = keeping_zero_rows(sq.landing_pc(0.1))
-    padded, _ = minimise(optimizer, lambda x: misfit(x[:2, :5], target), np.pad(x, (0, 2)), 10)
-    np.testing.assert_allclose(padded, np.pad(plain, (0, 2)), atol=1e-5)
+def test_a_padded_matrix_reaches_the_optimum_and_keeps_its_zeros():
+    start, target = np.pad(polar(gaussian(0, 2, 5)), (0, 2)), gaussian(1, 2, 5)
+    optimizer = padded_landing(optax.cosine_decay_schedule(0.1, 400))
+    padded, _ = minimise(optimizer, lambda x: misfit(x[:2, :5], target), start, 400)
+    np.testing.assert_allclose(padded, np.pad(polar(target), (0, 2)), atol=3e-3)
+    np.testing.assert_array_equal(padded == 0, start == 0)
 
 
 @pytest.mark.parametrize("make", OPTIMISERS)

@@ -5,29 +5,15 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-import optax
 
-from squnitary import optim
 from squnitary.models import Model
-from squnitary.optim.padded import keeping_zero_rows
+from squnitary.optim.padded import padded_landing
 from squnitary.tables.fitting import padding
 from squnitary.tables.model.evidence import blocks
 from squnitary.training import Batch, Stepper
 
 _DISPATCH_STEPS = 32
-# Runs are short, so the weights must return to the manifold at once. This does so in one step at
-# the largest learning rate.
-_ATTRACTION = 10.0
-
-
-def _landing(schedule: optax.Schedule) -> optax.GradientTransformation:
-    """The parts of `landing_pc`, less its projection: it is slow to compile, and never reached."""
-    direction = optax.ema(0.9, debias=False), optim.tangent(), optim.scale_by_matrix_rms()
-    step = optim.land(schedule, attraction=_ATTRACTION, project=False)
-    return keeping_zero_rows(optim.matrixwise(optax.chain(*direction, step)))
-
-
-_STEPPER = Stepper(_landing)
+_STEPPER = Stepper(padded_landing)
 # Traced, so that rows are not checked again, and `masked` alone decides which program is compiled.
 _log_prob = jax.jit(Model.log_prob)
 _log_marginal = jax.jit(Model.log_marginal)
