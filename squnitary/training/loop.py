@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from squnitary._compiler.parallel.meshes import off_its_mesh, outside_any_mesh
 from squnitary.models import Mixture, Model
 from squnitary.training import defaults
 from squnitary.training.checkpoints import Checkpoint
@@ -23,6 +24,7 @@ from squnitary.training.steps import Stepper
 M = TypeVar("M", Model, Mixture)
 
 
+@outside_any_mesh()
 def fit(
     model: M,
     train: Any,
@@ -67,6 +69,7 @@ def fit(
     """
     if not isinstance(model, Model | Mixture):
         raise TypeError(f"fit needs a Model or a Mixture, not {type(model).__name__}.")
+    model = off_its_mesh(model)
     seed = seed_of(key)
     rows, held_out = _hold_out(Rows.of(train, "train"), validation, seed)
     settings = resolve(

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from squnitary._compiler.parallel import cores
 from squnitary._compiler.parallel.devices import Devices
+from squnitary._compiler.parallel.meshes import off_its_mesh, outside_any_mesh
 from squnitary._compiler.queries.loss import loss_sums
 from squnitary.models import Mixture, Model
 from squnitary.training.batches import Batch, fill, round_up
@@ -53,6 +54,7 @@ class Score:
         return text
 
 
+@outside_any_mesh()
 def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Score:
     """The score of the projected model, in bounded memory.
 
@@ -64,6 +66,7 @@ def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Sco
     Raises:
         ValueError: for a bad value, with its row.
     """
+    model = off_its_mesh(model)
     devices = Devices.of(mesh)
     strata = stratify(Rows.of(data, "the data"), model)
     return score_strata(projected(devices, devices.put_model(model)), strata, devices)

@@ -16,6 +16,7 @@ from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.emit.redraw import redraw
 from squnitary._compiler.emit.scaled import Scaled
 from squnitary._compiler.emit.steps import take
+from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.folds import Folded
 from squnitary._compiler.lower.nodes import InputShape
@@ -71,7 +72,7 @@ def run_tape(walk: Walk, keys: Array) -> Array:
 
     blank = Vectors().blank(tape.registers, max(folded.widths), len(keys), walk.weights[0].dtype)
     registers = blank.value.at[UNIT, 0, 0].set(1)
-    (_, drawn), _ = jax.lax.scan(step, (registers, values), codes)
+    (_, drawn), _ = jax.lax.scan(step, varying_like((registers, values), keys), codes)
     return drawn
 
 
@@ -132,7 +133,8 @@ def _execute(
         vector = jax.lax.select_n(code.term, *(_fit(each, operands[0]) for each in by_term))
     # Only directions matter to a draw, so the exponent is dropped.
     unit = Vectors.scaling.sum([Scaled(vector, jnp.zeros((1, len(level)), jnp.int32))]).value
-    return _Result(_fit(unit, operands[0]), jnp.where(changed, variable, len(drawn)), value)
+    result = _Result(_fit(unit, operands[0]), jnp.where(changed, variable, len(drawn)), value)
+    return varying_like(result, level)
 
 
 def _fit(vector: Array, register: Array) -> Array:

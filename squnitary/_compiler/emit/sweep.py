@@ -15,6 +15,7 @@ from squnitary import _planar
 from squnitary._compiler.emit.arithmetic import Backward, Given
 from squnitary._compiler.emit.dynamic import fixed_when_transformed
 from squnitary._compiler.emit.steps import Lanes, Route, Step, add, follow, take, whole_route
+from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.lower.schedule import Stage, Sweep
 
 # A hook gets each step's gradient as soon as it is known. It takes the step, the lanes' weights,
@@ -37,7 +38,7 @@ def all_slots(sweep: Sweep, weights: list[Array], given: Given) -> Any:
 @fixed_when_transformed
 def forward(sweep: Sweep, weights: list[Array], given: Given) -> Any:
     """The filled slots. `weights` has an array for each fold."""
-    slots = sweep.arithmetic.start(sweep, given, weights[0].dtype)
+    slots = varying_like(sweep.arithmetic.start(sweep, given, weights[0].dtype), weights)
     for stage in sweep.stages:
         route = _route(sweep, stage, slots, backward=False)
         slots = forward_stage(sweep, stage, route, weights[stage.fold], given, slots)
@@ -49,7 +50,7 @@ def backward(
     sweep: Sweep, weights: list[Array], given: Given, state: Backward, gradients: list[Any]
 ) -> tuple[list[Any], Backward]:
     """Pull the cotangents back, and add to each fold's entry of `gradients` unless it is None."""
-    gradients = list(gradients)
+    gradients, state = varying_like((list(gradients), state), weights)
     for stage in reversed(sweep.stages):
         route = _route(sweep, stage, state.slots, backward=True)
         store = weights[stage.fold], gradients[stage.fold]

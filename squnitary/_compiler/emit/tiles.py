@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.lower.targets import Target
 
 _LEAST_ROWS = 4
@@ -74,5 +75,5 @@ def for_tiles(
         return tile.put(remaining, lanes, jnp.zeros_like(flags)), body(carry, tile)
 
     # The mask is held as float32, the one type for which XLA's CPU backend has a quick top-k.
-    start = selected.astype(jnp.float32), carry
+    start = selected.astype(jnp.float32), varying_like(carry, selected)
     return jax.lax.while_loop(lambda state: state[0].max() > 0, next_tile, start)[1]

@@ -2,6 +2,7 @@
 
     cores            how many there are, and threads that keep JAX's settings
     rows             a query in pieces of rows, of a few sizes, on all cores
+    meshes           a query among the caller's own meshes
     devices          arrays spread over a mesh
     passes           the loops that train a worker's share of a divided tree
     forests          one training step, as each worker takes it

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from squnitary._compiler.parallel import cores
+from squnitary._compiler.parallel import cores, meshes
 
 PIECE_VALUES = 1 << 22  # a larger batch is read and sent to the device piece by piece
 MAX_PIECE_ROWS = 8192
@@ -36,7 +36,7 @@ def in_pieces(
 ) -> list[Any]:
     """As `by_rows`, for an answer so large that it is better left in its runs of rows."""
     if not can_run_in_pieces((shared, per_row)):
-        return [query(shared, per_row)]
+        return [meshes.in_one_program(query, shared, per_row, count_rows(per_row))]
     per_row = jax.tree.map(np.asarray, per_row)
     rows = count_rows(per_row)
     threads = min(rows // MIN_ROWS, rows * row_work // MIN_WORK)

@@ -19,6 +19,7 @@ from squnitary._compiler.emit import slopes
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.evidence import Evidence, features
 from squnitary._compiler.emit.scaled import log_mass, log_sum
+from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.lower.schedule import block_rows, row_size, schedule
@@ -85,7 +86,7 @@ def _ascend(components: Components, start: Array, is_free: Array) -> tuple[Array
     # The first round changes nothing and evaluates the start, so that is compiled only once.
     unevaluated = _Point(start, jnp.zeros(rows, start.dtype), start, jnp.zeros_like(start))
     state = jnp.int32(0), unevaluated, jnp.full(rows, variables, jnp.int32)
-    _, point, _ = jax.lax.while_loop(is_unfinished, next_round, state)
+    _, point, _ = jax.lax.while_loop(is_unfinished, next_round, varying_like(state, start))
     return point.x.T, point.log_mass
 
 

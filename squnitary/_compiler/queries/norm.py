@@ -9,6 +9,7 @@ from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.emit.grams import Grams
 from squnitary._compiler.emit.steps import Tables
+from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.lower.plans import Plan, sweep_loops
 from squnitary._compiler.lower.schedule import Sweep
 from squnitary._compiler.queries.program import Components, Program
@@ -45,4 +46,4 @@ def grams_of(program: Program) -> tuple[Tables | None, Array | float]:
 
 def _nothing_given(program: Program) -> Given:
     shape = program.circuit.num_variables, 1
-    return Given(Evidence(jnp.full(shape, jnp.nan, program.real_dtype)))
+    return varying_like(Given(Evidence(jnp.full(shape, jnp.nan, program.real_dtype))), program)
