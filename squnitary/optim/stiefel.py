@@ -93,10 +93,11 @@ def _svd(x: Array) -> tuple[Array, Array, Array]:
     def on_cpu(stack: Array) -> tuple[Array, Array, Array]:
         return direct(stack) if stack.ndim == 2 else _xla.one_matrix_at_a_time(direct, stack)
 
-    def through_qr(stack: Array) -> tuple[Array, Array, Array]:
-        # Asked for a wide SVD, CUDA computes a square factor of the longer side, matrix by matrix.
-        q, r = jnp.linalg.qr(stack.mT)
-        left, values, right = direct(r.mT)
-        return left, values, _planar.matmul(right, q.mT)
+    return jax.lax.platform_dependent(x, cpu=on_cpu, default=svd_through_qr)
 
-    return jax.lax.platform_dependent(x, cpu=on_cpu, default=through_qr)
+
+def svd_through_qr(x: Array) -> tuple[Array, Array, Array]:
+    """Asked for a wide SVD, CUDA computes a square factor of the longer side, matrix by matrix."""
+    q, r = jnp.linalg.qr(x.mT)
+    left, values, right = jnp.linalg.svd(r.mT)
+    return left, values, _planar.matmul(right, q.mT)

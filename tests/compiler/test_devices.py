@@ -1,5 +1,6 @@
 """The accelerator's schedule gives the right numbers, and lowers for CUDA and for TPU."""
 
+import math
 import re
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 import zoo
 
 import squnitary as sq
+from squnitary._compiler.lower.layout import layout_of
 from squnitary.training.batches import Batch
 from squnitary.training.steps import Stepper, run_steps
 
@@ -127,3 +129,32 @@ def test_the_training_step_lowers(optimizer):
     batch = Batch(np.zeros((2, 128, 7), np.float32), np.ones((2, 128), bool))
     incomplete = batch if optimizer == "landing_pc" else None
     assert_lowers(run_steps.trace(stepper, state, batch, incomplete, np.ones(2, np.float32), 2))
+
+
+def largest_buffer(traced, platform):
+    """In numbers."""
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", text))
+    return max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_no_buffer_of_a_projection_or_a_step_is_out_of_proportion(platform):
+    """A full SVD of the sums' 32 × 1,024 matrices would need 32 times their stack."""
+    circuit = sq.circuit.build(sq.regions.quad_tree(8, 8), sq.Categorical(256), width=32)
+    stacks = [jax.ShapeDtypeStruct(stack.shape, "complex64") for stack in layout_of(circuit).stacks]
+    model = sq.Model(tuple(stacks), circuit, True)
+    planar_size = 2 * max(stack.size for stack in stacks)
+    assert largest_buffer(jax.jit(sq.Model.project).trace(model), platform) <= planar_size
+    stepper = Stepper("landing_pc")
+    state = model, jax.eval_shape(stepper.transformation().init, model)
+    batch = Batch(np.zeros((1, 16, 64), np.float32), np.ones((1, 16), bool))
+    step = run_steps.trace(stepper, state, batch, None, np.ones(1, np.float32), 1)
+    assert largest_buffer(step, platform) <= planar_size
+
+
+def test_the_plan_follows_the_default_device():
+    model = tree()
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "for cpu" in str(model.plan)
+    assert "for accelerator" in str(model.plan)
