@@ -1,0 +1,112 @@
+"""Check every query and a training step on an accelerator against the CPU, and time them.
+
+    python benchmarks/accelerator.py            # on a GPU or TPU
+    python benchmarks/accelerator.py --small    # a tiny model; with no accelerator, on the CPU
+
+Last, it takes a step of the 358-million-parameter model, for which the paper needs 12 GiB, and
+reports the peak memory. It exits with an error if any answer differs.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from largest import peak_of_a_step
+
+import squnitary as sq
+from squnitary.training import Batch, Stepper
+
+TOLERANCE = 1e-3
+DRAWS_THAT_MAY_DIFFER = 0.1  # a rounding at one choice changes the rest of that row's draw
+PAPER_GIB = 12
+
+Check = Callable[[sq.Model], Any]
+
+
+def checks(x: np.ndarray) -> dict[str, Check]:
+    key = np.asarray(jax.random.key_data(jax.random.key(0)))  # on no device
+    observed = np.random.default_rng(1).random(x.shape) > 0.05
+    observed[:, 0] = False
+    holed = np.where(observed, x, np.nan)
+
+    def losses(model: sq.Model, complete: np.ndarray | None, incomplete: np.ndarray | None) -> Any:
+        """The second loss is that of the first step's weights."""
+        counted = np.ones((2, len(x)), bool)
+        batches = [
+            None if rows is None else Batch(np.stack([rows, rows]), counted)
+            for rows in (complete, incomplete)
+        ]
+        stepper = Stepper("landing_pc")
+        return stepper.run(stepper.begin(model), *batches, np.float32([0.01, 0.01]), 2)[1]
+
+    return {
+        "log_prob": lambda model: model.log_prob(x),
+        "log_amplitude": lambda model: np.exp(1j * np.asarray(model.log_amplitude(x)).imag),
+        "log_norm": lambda model: model.log_norm(),
+        "log_marginal": lambda model: model.log_marginal(x, observed),
+        "log_box": lambda model: model.log_box(0, 1, x=holed),
+        "posterior": lambda model: model.posterior(x, observed)[0].probs,
+        "leave_one_out": lambda model: np.exp(model.leave_one_out(x)),
+        "project": lambda model: jax.tree.map(lambda w: 2 * w, model).project().log_prob(x),
+        "draws of sample": lambda model: model.sample(key, len(x)),
+        "draws of complete": lambda model: model.complete(key, x, observed),
+        "draws of mode": lambda model: model.mode(x[:8], observed[:8], key=key, starts=1),
+        "two steps": lambda model: losses(model, x, None),
+        "two steps, 5% missing": lambda model: losses(model, None, holed),
+    }
+
+
+def run(check: Check, model: sq.Model, device: Any) -> tuple[np.ndarray, float]:
+    """The answer, and the seconds of a second call."""
+    with jax.default_device(device):
+        placed = jax.tree.map(lambda stack: jax.numpy.asarray(np.asarray(stack)), model)
+        np.asarray(check(placed))
+        start = time.perf_counter()
+        return np.asarray(check(placed)), time.perf_counter() - start
+
+
+def compare(name: str, answer: np.ndarray, expected: np.ndarray) -> tuple[float, bool]:
+    """The error, and whether it is small enough. NaN never is."""
+    if name.startswith("draws"):
+        error = float((answer != expected).any(1).mean())
+        return error, error <= max(DRAWS_THAT_MAY_DIFFER, 1 / len(answer))
+    is_same = answer == expected  # also where both are −inf
+    difference = np.abs(np.where(is_same, 0, answer) - np.where(is_same, 0, expected))
+    scale = np.maximum(np.abs(np.nan_to_num(expected, neginf=0)), 1)
+    error = float((difference / scale).max())
+    return error, error <= TOLERANCE * (10 if name == "log_amplitude" else 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    options = parser.parse_args()
+    device = jax.devices()[0]
+    cpu = jax.devices("cpu")[0]
+    if device == cpu and not options.small:
+        sys.exit("JAX sees no accelerator. Install its CUDA or TPU build, or pass --small.")
+    side, states, width, rows = (2, 3, 2, 8) if options.small else (28, 256, 16, 256)
+    model = sq.compile(sq.regions.quad_tree(side, side), sq.Categorical(states), width=width)
+    x = np.random.default_rng(0).integers(states, size=(rows, side**2)).astype(np.float32)
+
+    failures = []
+    print(f"| work | error | {device.device_kind}, s | CPU, s |\n|---|--:|--:|--:|")
+    for name, check in checks(x).items():
+        answer, seconds = run(check, model, device)
+        expected, cpu_seconds = run(check, model, cpu)
+        error, passes = compare(name, answer, expected)
+        failures += [] if passes else [name]
+        print(f"| {name} | {error:.1e} | {seconds:.3g} | {cpu_seconds:.3g} |", flush=True)
+    peak = peak_of_a_step(model.circuit if options.small else None)
+    if peak is not None:
+        print(f"\nPeak memory: {peak / 2**30:.2f} GiB. The paper's is {PAPER_GIB} GiB.")
+    if failures:
+        sys.exit(f"These differ from the CPU's: {', '.join(failures)}.")
+
+
+if __name__ == "__main__":
+    main()
