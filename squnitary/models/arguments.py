@@ -1,11 +1,13 @@
 """A query's arguments, brought to their shapes, and checked wherever they are concrete."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from squnitary._compiler.parallel import rows
 from squnitary._compiler.parallel.rows import is_concrete
@@ -18,11 +20,13 @@ from squnitary._compiler.queries.request import (
     missing_and_free,
     namespace,
 )
-from squnitary.bases import Discrete
+from squnitary.bases import Continuous, Discrete
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
 
 Sets = Mapping[int, Iterable[int]]
+
+_COARSEST = 1e-4  # the spacing of numbers, as a fraction of a variable's domain
 
 
 def checked_request(
@@ -98,6 +102,45 @@ def require_possible(log_evidence: Any) -> None:
                 f"The evidence in row {row} has probability zero, so nothing can be "
                 "conditioned on it. log_marginal gives -inf for every such row."
             )
+
+
+@lru_cache(maxsize=64)
+def require_resolution(circuit: Circuit, dtype: np.dtype) -> None:
+    """Raise a ValueError if a continuous variable lies too far from zero for the dtype.
+
+    Values, bounds and draws are held in the weights' precision. Far from zero, neighbouring numbers
+    can be so far apart that the basis functions change between them.
+    """
+    for basis in dict.fromkeys(circuit.bases):
+        if not isinstance(basis, Continuous):
+            continue
+        edges = basis.edges()
+        spacing = np.spacing(np.finfo(dtype).dtype.type(np.abs(edges).max()))
+        if not spacing <= _COARSEST * (edges[-1] - edges[0]):
+            single = " Or use 64-bit weights." if np.finfo(dtype).bits < 64 else ""
+            raise ValueError(
+                f"Variable {circuit.bases.index(basis)} has the basis {basis!r}, where "
+                f"{np.finfo(dtype).dtype} numbers are {spacing:.3g} apart, so its values would be "
+                f"rounded too coarsely. Subtract {edges[0]:.10g} from the values and from the "
+                f"basis: sq.Model.from_layer_weights takes the same weights.{single}"
+            )
+
+
+def refuse_gradient(query: str, arguments: Any) -> Any:
+    """The arguments, which raise a TypeError if they are being differentiated."""
+    identity = jax.custom_jvp(lambda tree: tree)
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        if all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
+            return primals[0], tangents[0]
+        raise TypeError(
+            f"{query} has no gradient: its continuous draws depend on discrete choices too. Pass "
+            "jax.lax.stop_gradient(model) and constant rows to treat the draws as data, or use "
+            "posterior(x)[variable].quantile(u), which has the pathwise gradient."
+        )
+
+    identity.defjvp(refuse, symbolic_zeros=True)
+    return identity(arguments)
 
 
 def _chunks(request: Request) -> Iterator[tuple[int, Request]]:

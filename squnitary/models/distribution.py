@@ -29,6 +29,7 @@ from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
+from squnitary.models import drift
 from squnitary.models.arguments import (
     Sets,
     as_mask,
@@ -37,10 +38,13 @@ from squnitary.models.arguments import (
     is_complete,
     on_host,
     rank,
+    refuse_gradient,
     require_possible,
+    require_resolution,
 )
 from squnitary.models.posterior import Posterior
 
+_ROUNDING = 100  # machine epsilons in WW† − I
 _DEARER = 8  # about the work of a row with holes, or of a draw, beside a complete row's
 
 
@@ -133,8 +137,14 @@ class Distribution(eqx.Module):
         target_mask = as_mask("target", target, self.num_variables)
         given_mask = as_mask("given", given, self.num_variables)
         common_rows(target_mask, given_mask)
-        joint = self._log_marginal(checked_request(self._circuits, x, target_mask | given_mask))
-        evidence = self._log_marginal(checked_request(self._circuits, x, given_mask))
+        # Between Landing's steps a pruned layer is not quite I, and a discriminative loss would
+        # exploit that. With their Gram matrices, the ratio is a true conditional for any weights.
+        distance = drift.drift(self)
+        as_free = distance is None or distance > _ROUNDING * jnp.finfo(self.dtype).eps
+        joint, evidence = (
+            self._log_marginal(checked_request(self._circuits, x, mask), as_free)
+            for mask in (target_mask | given_mask, given_mask)
+        )
         require_possible(evidence)
         return finish(joint - evidence, x, target, given)
 
@@ -192,7 +202,8 @@ class Distribution(eqx.Module):
         if operator.index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
         work = _DEARER * self.num_parameters // len(self._components.programs)  # one draws each row
-        samples = by_rows(sampling.sample, (self._components, key), _row_numbers(n), work)
+        source = self._without_gradient("sample", self._checked_components()), key
+        samples = by_rows(sampling.sample, source, _row_numbers(n), work)
         is_discrete = all(isinstance(basis, Discrete) for basis in self.bases)
         return to_device(samples.astype(np.int32) if is_discrete else samples)
 
@@ -268,7 +279,7 @@ class Distribution(eqx.Module):
         """
         request = checked_request(self._circuits, x, observed, lower, upper)
         work = _DEARER * self.num_parameters
-        pieces = in_pieces(posterior.posterior, self._components, request, work)
+        pieces = in_pieces(posterior.posterior, self._checked_components(), request, work)
         require_possible(join_rows([piece.log_evidence for piece in pieces]))
         # The request is kept, and the caller may go on to change their own arrays.
         request = jax.tree.map(lambda array: array.copy(), on_host(request))
@@ -280,20 +291,38 @@ class Distribution(eqx.Module):
 
     def _ask(self, query: Callable[..., Any], per_row: Any, dearer: int = 1) -> Any:
         """Run a query that is about `dearer` times the work of `log_prob`."""
-        return by_rows(query, self._components, per_row, dearer * self.num_parameters)
+        return by_rows(query, self._checked_components(), per_row, dearer * self.num_parameters)
 
-    def _log_marginal(self, request: Request) -> Any:
+    def _checked_components(self) -> Components:
+        require_resolution(self._circuits[0], self.dtype)
+        drift.warn_if_far(self, "The model's weights", "Its probabilities do not sum to 1.")
+        return self._components
+
+    def _log_marginal(self, request: Request, as_free: bool = False) -> Any:
+        require_resolution(self._circuits[0], self.dtype)
+        components = self._components.as_free() if as_free else self._checked_components()
         if is_complete(request) and request.lower is None and request.allowed is None:
+            query = partial(likelihood.log_prob, clip=None)
             everything = np.ones((1, self.num_variables), bool)
-            return self._ask(
-                partial(likelihood.log_prob, clip=None), Request(request.x, everything)
-            )
-        return self._ask(marginal.log_marginal, request, _DEARER)
+            return by_rows(query, components, Request(request.x, everything), self.num_parameters)
+        return by_rows(marginal.log_marginal, components, request, _DEARER * self.num_parameters)
+
+    def _without_gradient(self, query: str, arguments: Any) -> Any:
+        """A discrete draw has no slope, but a continuous one has, and it is not computed."""
+        is_discrete = all(isinstance(basis, Discrete) for basis in self.bases)
+        return (
+            arguments
+            if is_discrete or is_concrete(arguments)
+            else refuse_gradient(query, arguments)
+        )
 
     def _complete(self, key: Array, request: Request) -> Any:
+        components, request = self._without_gradient(
+            "complete", (self._checked_components(), request)
+        )
         per_row = request, _row_numbers(len(request.x))
         work = _DEARER * self.num_parameters
-        rows, log_evidence = by_rows(sampling.complete, (self._components, key), per_row, work)
+        rows, log_evidence = by_rows(sampling.complete, (components, key), per_row, work)
         require_possible(log_evidence)
         return rows
 

@@ -14,7 +14,7 @@ import numpy as np
 from squnitary._compiler.lower.layout import layout_of
 from squnitary.bases import Basis
 from squnitary.circuit.ir import Circuit
-from squnitary.models import Mixture, Model, archive, records
+from squnitary.models import Mixture, Model, archive, drift, records
 from squnitary.models.archive import Archive, FileError
 
 __all__ = ["FileError", "load", "read", "save"]
@@ -27,7 +27,7 @@ _DRIFT = 32  # entries of WW† − I up to this many machine epsilons are round
 def save(model: Model | Mixture, path: str | os.PathLike[str], *, metadata: Any = None) -> None:
     """Write a model to one `.npz` file at exactly `path`, which is replaced only when it is whole.
 
-    Unitary weights that have drifted are projected first. Others load back bit for bit.
+    Unitary weights that have drifted are projected first, with a warning if that is far. Others load back bit for bit.
 
     Args:
         model: a `Model` or a `Mixture`.
@@ -42,6 +42,7 @@ def save(model: Model | Mixture, path: str | os.PathLike[str], *, metadata: Any 
         raise TypeError(f"save takes a Model or a Mixture first, not a {type(model).__name__}.")
     if not all(np.isfinite(stack).all() for stack in _stacks(model)):
         raise ValueError(f"The weights hold NaN or infinity, so {path} was not written.")
+    drift.warn_if_far(model, "The weights", f"{path} gets their projection, another model.")
     model = _project_if_drifted(model)
     models = model.components if isinstance(model, Mixture) else (model,)
     places: dict[Circuit, int] = {}
@@ -90,6 +91,7 @@ def read(
             for i, record in enumerate(header.models)
         ]
         model = models[0] if header.mixture is None else _read_mixture(file, models, header.mixture)
+    drift.warn_if_far(model, f"The weights in {path}", "Its probabilities will not sum to 1.")
     return model if dtype is None else _project_if_drifted(model), header.metadata
 
 
@@ -166,12 +168,7 @@ def _stacks(model: Model | Mixture) -> list[np.ndarray]:
 
 def _has_drifted(stack: np.ndarray) -> bool:
     precise = np.result_type(stack.dtype, np.float64)
-    limit = _DRIFT * np.finfo(stack.dtype).eps
-    for chunk in np.array_split(stack, min(len(stack), 1 + stack.size // 2**22)):
-        rows = chunk.astype(precise)
-        if np.abs(rows @ rows.conj().mT - np.eye(rows.shape[1])).max() > limit:
-            return True
-    return False
+    return drift.measure(stack, precise) > _DRIFT * np.finfo(stack.dtype).eps
 
 
 def _dtype_name(typed: Any) -> Any:

@@ -1,5 +1,6 @@
 """Circuits with their weights, as queries take them."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -103,6 +104,11 @@ class Components(eqx.Module):
         for number, program in enumerate(self.programs):
             numbers[program.circuit].append(number)
         return [Group(own, [self.programs[n] for n in own]) for own in numbers.values()]
+
+    def as_free(self) -> "Components":
+        """The same weights, with every integral computed from them rather than taken to be I."""
+        programs = tuple(dataclasses.replace(program, unitary=False) for program in self.programs)
+        return Components(programs, self.amplitudes)
 
     def log_probabilities(self, group: Group) -> Array:
         """log π of a group's components."""

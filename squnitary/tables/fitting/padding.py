@@ -11,7 +11,7 @@ import numpy as np
 
 from squnitary._compiler.lower.padding import resize_stacks, uniform
 from squnitary.circuit import Circuit, Kronecker, Sum
-from squnitary.models import Mixture, Model
+from squnitary.models import Mixture, Model, drift
 
 _NEWTON_STEPS = 3  # each squares the distance from the manifold
 
@@ -59,4 +59,6 @@ def _stacks(model: Model) -> list[np.ndarray]:
 
 
 def _model(stacks: list[Any], circuit: Circuit) -> Model:
-    return Model(tuple(jax.device_put(stacks)), circuit, True)
+    model = Model(tuple(jax.device_put(stacks)), circuit, True)
+    drift.vouch_for(model)
+    return model
