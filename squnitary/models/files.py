@@ -27,7 +27,8 @@ _DRIFT = 32  # entries of WW† − I up to this many machine epsilons are round
 def save(model: Model | Mixture, path: str | os.PathLike[str], *, metadata: Any = None) -> None:
     """Write a model to one `.npz` file at exactly `path`, which is replaced only when it is whole.
 
-    Unitary weights that have drifted are projected first, with a warning if that is far. Others load back bit for bit.
+    Unitary weights that have drifted are projected first, with a warning if that is far. Others
+    load back bit for bit.
 
     Args:
         model: a `Model` or a `Mixture`.
