@@ -140,7 +140,7 @@ class Distribution(eqx.Module):
         # Between Landing's steps a pruned layer is not quite I, and a discriminative loss would
         # exploit that. With their Gram matrices, the ratio is a true conditional for any weights.
         distance = drift.drift(self)
-        as_free = distance is None or distance > _ROUNDING * jnp.finfo(self.dtype).eps
+        as_free = distance is None or distance > _ROUNDING * float(jnp.finfo(self.dtype).eps)
         joint, evidence = (
             self._log_marginal(checked_request(self._circuits, x, mask), as_free)
             for mask in (target_mask | given_mask, given_mask)

@@ -7,7 +7,7 @@ and then the matrices, in tiles of the rows that need the same kernel.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +48,8 @@ class Marginals(Arithmetic):
     restricted: bool = False
     clip: float | None = None
 
-    depth_first = True
-    overwrites_slots = False
+    depth_first: ClassVar[bool] = True
+    overwrites_slots: ClassVar[bool] = False
 
     def slot_size(self, shape: Shape) -> int:
         has_matrix = self.restricted or not isinstance(shape, InputShape)
