@@ -29,7 +29,7 @@ from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
-from squnitary.models import drift
+from squnitary.models import drift, watch
 from squnitary.models.arguments import (
     Sets,
     as_mask,
@@ -101,7 +101,11 @@ class Distribution(eqx.Module):
                 f"clip must be at least 1, or None for the exact gradient, not {clip}."
             )
         request = checked_request(self._circuits, x, True)
-        return finish(self._ask(partial(likelihood.log_prob, clip=clip), request), x)
+        query = partial(likelihood.log_prob, clip=clip)
+        if clip is None or is_concrete((self, request)):
+            return finish(self._ask(query, request), x)
+        with watch.decided(False):  # this is a training step, which leaves no weight zero
+            return finish(self._ask(query, request), x)
 
     def log_norm(self) -> Array:
         """log Z, a scalar, computed from the weights. For a unitary model it is the drift from 0.
@@ -110,7 +114,7 @@ class Distribution(eqx.Module):
         terms, which vanish while a witness's input layers are orthogonal to each other.
         `sq.check(model).u1_error` measures that.
         """
-        return norm.log_norm(self._components)
+        return norm.log_norm(self._watched_components())
 
     def log_marginal(
         self,
@@ -254,11 +258,9 @@ class Distribution(eqx.Module):
         for start_key in jax.random.split(jax.random.key(0) if key is None else key, starts):
             drawn = self._complete(start_key, request)
             rows, logs = self._ask(mode.ascend, (drawn, missing), _DEARER**2)
-            if best is not None:
-                xp = namespace(logs)
-                rows = xp.where((logs > best[1])[:, None], rows, best[0])
-                logs = xp.maximum(logs, best[1])
-            best = rows, logs
+            if watch.is_needed(self, self._circuits):  # the climb itself may have lost a unit
+                rows, logs = _likelier(*(self._with_log_prob(each) for each in (rows, drawn)))
+            best = (rows, logs) if best is None else _likelier(best, (rows, logs))
         return finish(best[0], x, observed)
 
     def posterior(
@@ -279,11 +281,12 @@ class Distribution(eqx.Module):
         """
         request = checked_request(self._circuits, x, observed, lower, upper)
         work = _DEARER * self.num_parameters
-        pieces = in_pieces(posterior.posterior, self._checked_components(), request, work)
+        components = self._checked_components()
+        pieces = in_pieces(posterior.posterior, components, request, work)
         require_possible(join_rows([piece.log_evidence for piece in pieces]))
         # The request is kept, and the caller may go on to change their own arrays.
         request = jax.tree.map(lambda array: array.copy(), on_host(request))
-        return Posterior(self._components, request, pieces)
+        return Posterior(components, request, pieces)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise as a query would for these rows, without running one."""
@@ -296,16 +299,24 @@ class Distribution(eqx.Module):
     def _checked_components(self) -> Components:
         require_resolution(self._circuits[0], self.dtype)
         drift.warn_if_far(self, "The model's weights", "Its probabilities do not sum to 1.")
-        return self._components
+        return self._watched_components()
+
+    def _watched_components(self) -> Components:
+        components = self._components
+        return components.as_watched() if watch.is_needed(self, self._circuits) else components
 
     def _log_marginal(self, request: Request, as_free: bool = False) -> Any:
         require_resolution(self._circuits[0], self.dtype)
-        components = self._components.as_free() if as_free else self._checked_components()
+        components = self._watched_components().as_free() if as_free else self._checked_components()
         if is_complete(request) and request.lower is None and request.allowed is None:
             query = partial(likelihood.log_prob, clip=None)
             everything = np.ones((1, self.num_variables), bool)
             return by_rows(query, components, Request(request.x, everything), self.num_parameters)
         return by_rows(marginal.log_marginal, components, request, _DEARER * self.num_parameters)
+
+    def _with_log_prob(self, rows: Any) -> tuple[Any, Any]:
+        request = Request(rows, np.ones((1, self.num_variables), bool))
+        return rows, jax.lax.stop_gradient(self)._log_marginal(request)
 
     def _without_gradient(self, query: str, arguments: Any) -> Any:
         """A discrete draw has no slope, but a continuous one has, and it is not computed."""
@@ -330,6 +341,13 @@ class Distribution(eqx.Module):
 def finish(answer: Any, *arguments: Any) -> Array:
     """The answer as a JAX array, without its row axis if no argument had one."""
     return to_device(answer if any(rank(argument) == 2 for argument in arguments) else answer[0])
+
+
+def _likelier(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Row by row, the better of two pairs of rows and their log probabilities."""
+    xp = namespace(*first, *second)
+    is_second = second[1] > first[1]
+    return xp.where(is_second[:, None], second[0], first[0]), xp.maximum(first[1], second[1])
 
 
 def _row_numbers(count: int) -> np.ndarray:

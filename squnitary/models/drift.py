@@ -1,19 +1,16 @@
 """How far a unitary model's weights are from unitary. Queries assume that they are not far."""
 
 import warnings
-import weakref
 from typing import Any
 
 import jax
 import numpy as np
 
 from squnitary._compiler.parallel.rows import is_concrete
+from squnitary.models.measurements import once_for_each_array
 
 FAR = 0.01  # an entry of WW† − I above this is worth a warning
 _CHUNK_SIZE = 1 << 20
-
-# By the id of a JAX array, for as long as it lives. It never changes, so it is measured once.
-_measured: dict[int, float] = {}
 
 
 def drift(model: Any) -> float | None:
@@ -42,7 +39,7 @@ def warn_if_far(model: Any, subject: str, consequence: str) -> None:
 def vouch_for(model: Any) -> None:
     """Declare that a model is unitary apart from its padding, which no parent reads."""
     for stack in jax.tree.leaves(model):
-        _remember(stack, 0.0)
+        _drift_of.remember(stack, 0.0)
 
 
 def measure(stack: np.ndarray, dtype: Any) -> float:
@@ -56,15 +53,6 @@ def measure(stack: np.ndarray, dtype: Any) -> float:
     return float(np.max(largest))
 
 
+@once_for_each_array
 def _drift_of(stack: Any) -> float:
-    if id(stack) in _measured:
-        return _measured[id(stack)]
-    distance = measure(np.asarray(stack), stack.dtype)
-    _remember(stack, distance)
-    return distance
-
-
-def _remember(stack: Any, distance: float) -> None:
-    if isinstance(stack, jax.Array):
-        _measured[id(stack)] = distance
-        weakref.finalize(stack, _measured.pop, id(stack), None)
+    return measure(np.asarray(stack), stack.dtype)

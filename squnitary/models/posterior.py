@@ -1,5 +1,6 @@
 """What `model.posterior` gives: every variable's distribution in each row."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from squnitary._compiler.emit.doubt import least_safe_exponent
 from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.parallel.rows import by_rows, is_concrete, join_rows, to_device
@@ -24,6 +26,7 @@ from squnitary._compiler.queries.conditional import (
 from squnitary._compiler.queries.posterior import PosteriorRows
 from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
+from squnitary._compiler.queries.rescue import if_anywhere
 from squnitary.bases import Basis, Continuous
 from squnitary.models.arguments import on_host
 
@@ -39,6 +42,8 @@ class Conditional(eqx.Module):
     known: Evidence  # of this variable alone: (rows,)
     _density: FromEnvironments | FromMarginals
     _per_row: Any  # what `_density` reads
+    _fallback: "Conditional | None" = None  # from marginals, which lose no unit
+    _doubted: Any = None  # (rows,): where that is needed
 
     @property
     def nodes(self) -> Array:
@@ -84,9 +89,19 @@ class Conditional(eqx.Module):
     def _ask(self, method: Any, arguments: Any = None) -> Any:
         query = partial(conditional.answer, basis=self.basis, method=method)
         work = len(self.basis.quadrature()[0]) * self._density.point_size
-        return by_rows(
-            query, self._density, VariableRows(self.known, self._per_row, arguments), work
-        )
+        rows = VariableRows(self.known, self._per_row, arguments)
+        answer = by_rows(query, self._density, rows, work)
+        if self._fallback is None:
+            return answer
+        doubted = self._doubted
+        if method is Block.log_prob:  # an environment holds a probability, not its logarithm
+            least = least_safe_exponent(answer.dtype) * math.log(2)
+            is_missing = namespace(self.known.values).isnan(self.known.values)
+            doubted = doubted | (is_missing & (answer < least).any(1))
+        redo = partial(self._fallback._ask, method, arguments)
+        if isinstance(answer, np.ndarray):
+            return redo() if doubted.any() else answer
+        return if_anywhere(doubted, redo, answer)
 
     def _ask_at(self, method: Any, value: ArrayLike) -> Array:
         xp = np if is_concrete(value) else jnp
@@ -132,12 +147,17 @@ class Posterior(eqx.Module):
             known = known._replace(
                 lower=request.lower[:, variable], upper=request.upper[:, variable]
             )
+        # The variable is an array, so that all variables share compilations.
+        density = FromMarginals(self._components, np.int32(variable))
+        log_evidence = self._read(lambda piece: piece.log_evidence)
+        by_marginals = Conditional(basis, known, density, (request, log_evidence))
         if self._has_interference(request, variable):
-            # The variable is an array, so that all variables share compilations.
-            density = FromMarginals(self._components, np.int32(variable))
-            return Conditional(basis, known, density, (request, self.log_evidence))
+            return by_marginals
         weights, per_row = self._input_nodes(variable)
-        return Conditional(basis, known, FromEnvironments(basis, weights), per_row)
+        fallback = by_marginals if self._components.watched else None
+        doubted = self._read(lambda piece: piece.doubted)
+        density = FromEnvironments(basis, weights)
+        return Conditional(basis, known, density, per_row, fallback, doubted)
 
     def _has_interference(self, request: Request, variable: int) -> bool:
         circuits = self._components.circuits

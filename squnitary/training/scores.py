@@ -14,7 +14,7 @@ from squnitary._compiler.parallel import cores
 from squnitary._compiler.parallel.devices import Devices
 from squnitary._compiler.parallel.meshes import off_its_mesh, outside_any_mesh
 from squnitary._compiler.queries.loss import loss_sums
-from squnitary.models import Mixture, Model
+from squnitary.models import Mixture, Model, watch
 from squnitary.training.batches import Batch, fill, round_up
 from squnitary.training.rows import Rows, Strata, stratify
 
@@ -75,12 +75,14 @@ def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Sco
 def score_strata(model: Model | Mixture, strata: Strata, devices: Devices) -> Score:
     """As `score`, for checked rows and a model that is already projected and on the devices."""
     sums = np.zeros(4)
+    watched = watch.is_needed(model, model._circuits)
     for rows, has_holes in [(strata.complete, False), (strata.incomplete, True)]:
 
         def block_sums(block: Rows, has_holes: bool = has_holes) -> Any:
             size = round_up(BLOCK_ROWS, devices.rows)
             batch = fill([block], 1, size, block[:1], real_dtype(model))
-            return jax.device_get(_sums(devices, has_holes, model, devices.put_rows(batch)))
+            batch = devices.put_rows(batch)
+            return jax.device_get(_sums(devices, has_holes, watched, model, batch))
 
         threads = cores.available_cores() if devices.mesh is None else 1
         for each in cores.in_threads(block_sums, rows.blocks(BLOCK_ROWS), threads):
@@ -98,15 +100,18 @@ def projected(devices: Devices, model: Any) -> Any:
     return devices.constrain(jax.tree.map(jnp.copy, model.project()), model)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _sums(devices: Devices, has_holes: bool, model: Any, batch: Batch) -> tuple[jax.Array, ...]:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _sums(
+    devices: Devices, has_holes: bool, watched: bool, model: Any, batch: Batch
+) -> tuple[jax.Array, ...]:
     """The fields of a `Score`."""
     x = batch.x[0]
     counted = batch.counted[0]
-    if has_holes:
-        log_p = devices.on_own_rows(type(model).log_marginal, model, x)
-    else:
-        log_p = model.log_prob(x)
+    with watch.decided(watched):
+        if has_holes:
+            log_p = devices.on_own_rows(type(model).log_marginal, model, x)
+        else:
+            log_p = model.log_prob(x)
     total, possible, impossible = loss_sums(log_p, counted)
     is_scored = (counted & ~jnp.isneginf(log_p))[:, None] & ~jnp.isnan(x)
     return total, possible, is_scored.sum(), impossible

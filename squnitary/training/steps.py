@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from squnitary import optim
 from squnitary._compiler.parallel.devices import Devices
 from squnitary._compiler.queries.loss import LossSums, loss_sums
+from squnitary.models import watch
 from squnitary.optim.adam import adam
 from squnitary.training import defaults
 from squnitary.training.batches import Batch
@@ -148,6 +149,7 @@ def _begin(stepper: Stepper, model: Any) -> State:
     return stepper.devices.constrain(state, model)
 
 
+@watch.decided(False)  # a step leaves no weight zero, and the scores of `fit` do watch
 def _sums(stepper: Stepper, model: Any, rows: StepRows, clip: float | None) -> LossSums:
     complete, incomplete = rows
     parts = []

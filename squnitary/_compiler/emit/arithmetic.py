@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from squnitary import _xla
+from squnitary._compiler.emit import doubt
 from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.emit.scaled import Scaled, Scaling
 from squnitary._compiler.emit.steps import Lanes, Step, Tables, add, put, take, with_values
@@ -131,8 +132,16 @@ class NodeArithmetic(Arithmetic):
 
     def forward_step(self, step: Step, weight: Array, given: Given, slots: Tables) -> Tables:
         width = step.stage.shape.width
-        terms = self._terms(step, slots, *self._fetch(step, weight, given, slots))
-        return slots | {width: put(slots[width], step.lanes.result.slot, self.scaling.sum(terms))}
+        weight, operands = self._fetch(step, weight, given, slots)
+        terms = self.terms(step, slots, weight, operands)
+        if step.sweep.watched:
+            exponents = _operand_exponents(step, slots)
+            values = operands if exponents else []  # an input's operand is its evidence
+            watched = doubt.Operands(exponents, lambda: list(map(self.scaling.units, values)))
+            value = doubt.watched_sum(self.scaling, terms, weight, watched, step.on_cpu)
+        else:
+            value = self.scaling.sum(terms)
+        return slots | {width: put(slots[width], step.lanes.result.slot, value)}
 
     def root(self, sweep: Sweep, given: Given, slots: Tables) -> Scaled:
         root = take(slots[1], _root_slot(sweep))
@@ -161,7 +170,7 @@ class NodeArithmetic(Arithmetic):
         exponent = take(slots[width].exponent, step.lanes.result.slot)
 
         def value(weight: Array, operands: Any) -> Array:
-            return self.scaling.sum_at(self._terms(step, slots, weight, operands), exponent)
+            return self.scaling.sum_at(self.terms(step, slots, weight, operands), exponent)
 
         cotangent = take(state.cotangents[width].value, step.lanes.result.slot)
         cotangent = _xla.fusion_barrier(cotangent, slots[width].exponent, step.on_cpu)
@@ -182,16 +191,17 @@ class NodeArithmetic(Arithmetic):
     def _fetch(self, step: Step, weight: Array, given: Given, slots: Tables) -> tuple[Array, Any]:
         """What the step's values are a differentiable function of."""
         if isinstance(step.stage.shape, InputShape):
-            operands = take(given.evidence, step.lanes.variable)
+            operands = given.evidence.of(step.lanes.variable)
         else:
             operands = [take(slots[width].value, address.slot) for width, address in step.operands]
         return _xla.fusion_barrier((weight, operands), slots[1].exponent, step.on_cpu)
 
-    def _terms(self, step: Step, slots: Tables, weight: Array, operands: Any) -> list[Scaled]:
+    def terms(self, step: Step, slots: Tables, weight: Array, operands: Any) -> list[Scaled]:
+        """What the step's nodes are the sums of."""
         shape = step.stage.shape
         if isinstance(shape, InputShape):
             return [self.input(shape.basis, weight, operands)]
-        exponents = [take(slots[width].exponent, address.slot) for width, address in step.operands]
+        exponents = _operand_exponents(step, slots)
         terms = []
         for number, (term, part) in enumerate(split_terms(weight, shape)):
             left = 2 * number
@@ -211,8 +221,12 @@ def add_to_evidence(state: Backward, step: Step, to_evidence: Evidence) -> Backw
     """The state, with the cotangent of the evidence that a step of inputs read."""
     if state.to_given is None:
         return state
-    total = add(state.to_given.evidence, step.lanes.variable, to_evidence)
+    total = state.to_given.evidence.plus(step.lanes.variable, to_evidence)
     return state._replace(to_given=state.to_given._replace(evidence=total))
+
+
+def _operand_exponents(step: Step, slots: Tables) -> list[Array]:
+    return [take(slots[width].exponent, address.slot) for width, address in step.operands]
 
 
 def _root_slot(sweep: Sweep) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax import Array
 from squnitary._compiler.emit import draws
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.grams import Grams
-from squnitary._compiler.emit.operands import MarginalSlots, read_operands
+from squnitary._compiler.emit.operands import MarginalSlots, read_operand, read_operands
 from squnitary._compiler.emit.row_classes import is_tiled
 from squnitary._compiler.emit.scaled import Scaled
 from squnitary._compiler.emit.steps import Step, Tables, lanes_of, take
@@ -25,6 +25,13 @@ Terms = list[tuple[Term, Array]]
 class Chooser(Protocol):
     def down(self, fold: int, node: Array, terms: Terms, v: Array, level: Array) -> list[Array]:
         """As `draws.down`, at a node of a fold."""
+        ...
+
+    def without_dead_units(self, fold: int, node: Array, v: Array) -> Array:
+        """v, with zeros at the node's units that the evidence makes zero.
+
+        Nothing bounds those entries, so they could crowd the others out of v's range.
+        """
         ...
 
 
@@ -43,6 +50,9 @@ class WithoutEvidence(NamedTuple):
         operands = _step_at(self.sweep, fold, node).operands
         integrals = [take(self.grams[width], address.slot[0]) for width, address in operands]
         return draws.down(terms, v, integrals, level)
+
+    def without_dead_units(self, fold: int, node: Array, v: Array) -> Array:
+        return v
 
 
 class WithEvidence(NamedTuple):
@@ -76,6 +86,14 @@ class WithEvidence(NamedTuple):
         columns = [jnp.moveaxis(column, -1, 1) for column in draws.down(terms, v, None, level)]
         columns = for_tiles(selected, shape, replace_rows, columns)
         return [jnp.moveaxis(column, 1, -1) for column in columns]
+
+    def without_dead_units(self, fold: int, node: Array, v: Array) -> Array:
+        if not self.sweep.watched:
+            return v
+        address = _step_at(self.sweep, fold, node).lanes.result
+        whole = Tile(jnp.ones((1, self.sweep.rows), bool))
+        value = read_operand(self.sweep, whole, v.shape[2], address, self.given, self.slots)
+        return v * (value.units() > 0)[:, None]
 
     def _needs_matrices(self, step: Step) -> Array:
         """(1, rows). Elsewhere the matrices are identities, or nothing is drawn from the column."""

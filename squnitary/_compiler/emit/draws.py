@@ -137,13 +137,17 @@ def _factor(hermitian: Array) -> Array:
     def diagonal(rest: Array) -> Array:
         return jnp.diagonal(rest, axis1=1, axis2=2).real
 
-    negligible = 4 * jnp.finfo(hermitian.dtype).eps * diagonal(hermitian).max(1)
+    # Relative to each unit's own size: one that trails here may lead in the other operand.
+    negligible = 4 * jnp.finfo(hermitian.dtype).eps * jnp.abs(diagonal(hermitian))
 
     def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
-        index = diagonal(rest).argmax(1)
-        pivot = rest[rows, index, index].real
-        scale = jnp.where(pivot > negligible, jax.lax.rsqrt(pivot), 0)
-        column = rest[rows, :, index] * scale[:, None]
+        left_over = jnp.where(diagonal(rest) > negligible, diagonal(rest), 0)
+        index = left_over.argmax(1)
+        pivot = left_over[rows, index]
+        column = rest[rows, :, index] * jnp.where(pivot > 0, jax.lax.rsqrt(pivot), 0)[:, None]
+        # A pivot that is only rounding would give the other units more than they have left.
+        squares = jnp.square(column.real) + jnp.square(column.imag)
+        column *= jnp.where(squares > 2 * (left_over + negligible), 0, 1)
         return rest - column[:, :, None] * column[:, None].conj(), column
 
     _, columns = jax.lax.scan(eliminate, hermitian, length=hermitian.shape[-1])

@@ -1,6 +1,6 @@
 """What is known about each variable, and the basis functions that it selects."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import Array
 
 from squnitary import _planar
 from squnitary._compiler.emit.scaled import power_of_two
+from squnitary._compiler.emit.steps import add, take
 from squnitary.bases import Basis, Continuous, Discrete
 from squnitary.bases.base import panel_rule
 
@@ -28,6 +29,14 @@ class Evidence(NamedTuple):
     @property
     def restricts(self) -> bool:
         return self.lower is not None or self.allowed is not None
+
+    def of(self, variables: Any) -> "Evidence":
+        """The part about some variables, or about one."""
+        return take(self, variables)
+
+    def plus(self, variables: Array, part: "Evidence") -> "Evidence":
+        """The transpose of `of`, for cotangents."""
+        return add(self, variables, part)
 
 
 class Grid(NamedTuple):
@@ -88,3 +97,9 @@ def integral(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Ar
     functions, weights, exponent = scaled_quadrature(basis, grid(basis, evidence))
     values = _planar.matmul(functions.astype(weight.dtype), weight.mT[:, None])
     return _planar.matmul((values * weights[..., None]).mT, values.conj()), exponent
+
+
+def integral_diagonal(basis: Basis, evidence: Evidence) -> Array:
+    """(lanes or 1, size): ∫ |φ|² over what one row allows, beside the exponent of `integral`."""
+    functions, weights, _ = scaled_quadrature(basis, grid(basis, evidence))
+    return (jnp.square(jnp.abs(functions)) * weights[..., None]).sum(2)[:, 0]

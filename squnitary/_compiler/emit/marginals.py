@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from squnitary import _planar, _xla
-from squnitary._compiler.emit import matrices
+from squnitary._compiler.emit import doubt, matrices
 from squnitary._compiler.emit.arithmetic import Arithmetic, Backward, Given, add_to_evidence
 from squnitary._compiler.emit.evidence import integral
 from squnitary._compiler.emit.grams import Grams
@@ -50,6 +50,7 @@ class Marginals(Arithmetic):
 
     depth_first: ClassVar[bool] = True
     overwrites_slots: ClassVar[bool] = False
+    scaling = matrices.SCALING  # of the root
 
     def slot_size(self, shape: Shape) -> int:
         has_matrix = self.restricted or not isinstance(shape, InputShape)
@@ -90,15 +91,16 @@ class Marginals(Arithmetic):
         if isinstance(shape, InputShape):
             if not self.restricted:
                 return slots
-            term = _restricted_input(step, weight, take(given.evidence, step.lanes.variable))
-            value = matrices.SCALING.sum([term])
+            term = _restricted_input(step, weight, given.evidence.of(step.lanes.variable))
+            value = _sum(step, [term], weight, [])
             table = put(slots.matrices[shape.width], step.lanes.result.slot, value)
             return slots._replace(matrices=slots.matrices | {shape.width: table})
 
         def forward_tile(row_class: RowClass, table: Scaled, tile: Tile) -> Scaled:
             current = slots._replace(matrices=slots.matrices | {shape.width: table})
             operands = read_operands(step, tile, given, current)
-            value = matrices.SCALING.sum(row_class.terms(tile, tile.of_lanes(weight), operands))
+            own_weight = tile.of_lanes(weight)
+            value = _sum(step, row_class.terms(tile, own_weight, operands), own_weight, operands)
             slot = tile.of_lanes(step.lanes.result.slot)
             return jax.tree.map(lambda old, new: tile.put(old, slot, new), table, value)
 
@@ -195,6 +197,14 @@ def result_cotangent(step: Step, tile: Tile, state: Backward) -> Array:
     return jnp.where(tile.selected[..., None, None], cotangent, 0)
 
 
+def _sum(step: Step, terms: list[Scaled], weight: Array, operands: list[Operand]) -> Scaled:
+    if not step.sweep.watched:
+        return matrices.SCALING.sum(terms)
+    exponents = [operand.exponent for operand in operands]
+    watched = doubt.Operands(exponents, lambda: [operand.units() for operand in operands])
+    return doubt.watched_sum(matrices.SCALING, terms, weight, watched, step.on_cpu)
+
+
 def _is_mixed(step: Step, slots: MarginalSlots) -> Array:
     return take(slots.status, step.lanes.result.node) == MIXED
 
@@ -245,7 +255,7 @@ def _restricted_input_backward(
     def value(weight: Array, evidence: Any) -> Array:
         return matrices.SCALING.sum_at([_restricted_input(step, weight, evidence)], exponent)
 
-    _, pull_back = jax.vjp(value, weight, take(given.evidence, step.lanes.variable))
+    _, pull_back = jax.vjp(value, weight, given.evidence.of(step.lanes.variable))
     cotangent = result_cotangent(step, Tile(_is_mixed(step, state.slots)), state)
     gradient, to_evidence = pull_back(cotangent)
     return gradient, add_to_evidence(state, step, to_evidence)

@@ -4,8 +4,7 @@ R is packed as the real matrix Re R + Im R. Its symmetric part is Re R and the r
 holds all of R in half the numbers. R is also the Hermitian part of (1 + i) times the packed matrix,
 so the kernels multiply by that real matrix, and take the Hermitian part at the end.
 
-Packed matrices are (lanes, rows, width, width), and vectors
-here are (lanes, rows, parts, width).
+Packed matrices are (lanes, rows, width, width), and vectors here are (lanes, rows, parts, width).
 """
 
 import jax.numpy as jnp
@@ -25,7 +24,11 @@ def _scale(packed: Array, factor: Array) -> Array:
     return packed * factor * factor  # its square alone could underflow
 
 
-SCALING = Scaling(_magnitude, _scale)
+def _units(packed: Array) -> Array:
+    return jnp.sqrt(jnp.abs(jnp.diagonal(packed, axis1=-2, axis2=-1))).mT
+
+
+SCALING = Scaling(_magnitude, _scale, _units, 2)
 
 
 def pack(planar: Array) -> Array:

@@ -37,6 +37,12 @@ class Operand(NamedTuple):
         is_pure = (self.status == PURE)[..., None, None]
         return jnp.where(is_pure, matrices.outer(self.stored.vector), self.stored.matrix)
 
+    def units(self) -> Array:
+        """(lanes, width, rows): near the size of each."""
+        if_pure = jnp.abs(self.stored.vector).max(2).mT
+        if_not = matrices.SCALING.units(self.stored.matrix)
+        return jnp.where((self.status == PURE)[:, None], if_pure, if_not)
+
 
 def read_operands(step: Step, tile: Tile, given: Given, slots: MarginalSlots) -> list[Operand]:
     return [

@@ -113,7 +113,7 @@ def _execute(
             walk.vectors, walk.weights, code.node, operands[0], drawn, walk.given.free, level
         )
     elif isinstance(shape, InputShape):
-        known = jax.tree.map(lambda array: array[variable], walk.given.evidence)
+        known = walk.given.evidence.of(variable)
         value, is_possible = draws.value(shape.basis, draws.pull(weight, v), known, level)
         changed = is_possible & jnp.isnan(known.values)
         current = Evidence(jnp.where(changed, value, known.values)[None])
@@ -125,6 +125,7 @@ def _execute(
         vector = Vectors().term(term, _planar.split(weight), left, right, on_cpu)
     else:
         terms = split_terms(weight, shape)
+        v = walk.chooser.without_dead_units(fold, code.node, v)
         if operation == "down":
             by_term = walk.chooser.down(fold, code.node, terms, v, level)
         else:

@@ -27,6 +27,8 @@ class Scaling(NamedTuple):
 
     magnitude: Callable[[Array], Array]  # (lanes, rows): near the length of the vector
     scale: Callable[[Array, Array], Array]  # as the vector would be by a factor (lanes, rows)
+    units: Callable[[Array], Array]  # (lanes, width, rows): near the size of each of its entries
+    degree: int  # 1 for a vector, and 2 for a matrix, whose entries are products of two
 
     def sum(self, terms: list[Scaled]) -> Scaled:
         """The sum of the terms, with the largest near unit scale."""

@@ -1,5 +1,6 @@
 """The arithmetic of amplitudes: a node's value is its vector ℓ(x), (lanes, parts, width, rows)."""
 
+import functools
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -23,13 +24,17 @@ def scale(vector: Array, factor: Array) -> Array:
     return vector * factor[:, None, None]
 
 
+def units(vector: Array) -> Array:
+    return functools.reduce(jnp.maximum, jnp.unstack(jnp.abs(vector), axis=1))
+
+
 @dataclass(frozen=True)
 class Vectors(NodeArithmetic):
     """With `clip`, no node's cotangent is longer than that multiple of the root's."""
 
     clip: float | None = None
 
-    scaling = Scaling(magnitude, scale)
+    scaling = Scaling(magnitude, scale, units, 1)
 
     def slot_size(self, shape: Shape) -> int:
         return shape.width

@@ -102,6 +102,17 @@ def fold(circuit: Circuit) -> Folded:
     return Folded(circuit, fuse(circuit), folds, places)
 
 
+@lru_cache(maxsize=64)
+def with_own_weights(folded: Folded) -> Folded:
+    """The same folds, for arrays that have a weight for each node, even if it is the identity."""
+    places = {
+        node: (number, index)
+        for number, each in enumerate(folded.folds)
+        for index, node in enumerate(each.nodes)
+    }
+    return Folded(folded.circuit, folded.nodes, folded.folds, places)
+
+
 def runs(nodes: Sequence[Node], keys: Mapping[int, Hashable]) -> list[list[int]]:
     """Order the nodes in `keys` into few runs of one key each, operands before their readers."""
     levels: dict[int, int] = {}

@@ -53,6 +53,7 @@ class Sweep:
     stages: tuple[Stage, ...]
     slots: SlotMap
     fixed_loops: bool = False  # forbids loops whose length depends on the data
+    watched: bool = False  # marks the values in which a unit may have been lost to underflow
 
     @cached_property
     def compact(self) -> "Sweep":
@@ -62,14 +63,16 @@ class Sweep:
 
 
 @lru_cache(maxsize=256)
-def schedule(folded: Folded, costs: Costs, rows: int, target: Target) -> Sweep:
+def schedule(
+    folded: Folded, costs: Costs, rows: int, target: Target, watched: bool = False
+) -> Sweep:
     """Every node of a circuit, in the arithmetic that `costs` describes."""
     stages = []
     for run in runs(folded.nodes, {node: folded.places[node][0] for node in folded.computed}):
         fold = folded.places[run[0]][0]
         steps = in_steps(folded, costs, run, best_lanes(folded, costs, run, rows, target))
         stages.append(Stage(fold, folded.folds[fold].shape, steps))
-    return Sweep(folded, costs, target, rows, tuple(stages), separate_slots(folded))
+    return Sweep(folded, costs, target, rows, tuple(stages), separate_slots(folded), False, watched)
 
 
 def row_size(folded: Folded, costs: Costs) -> int:

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from squnitary import _planar
-from squnitary._compiler.emit import sweep
+from squnitary._compiler.emit import doubt, sweep
 from squnitary._compiler.emit.arithmetic import Given
+from squnitary._compiler.emit.scaled import Scaled
 from squnitary._compiler.emit.vectors import Vectors
+from squnitary._compiler.queries import rescue
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, to_given
@@ -21,11 +23,22 @@ def log_amplitude(components: Components, request: Request) -> Array:
     vectors = program.schedule(Vectors(), len(request.x))
     weights = program.fold_weights()
 
+    def redo(row: Given) -> Array:
+        value, exponent = rescue.root_by_units(program, False, row)
+        return _logarithm(Scaled(value[..., None], exponent))
+
     def block(part: Given) -> Array:
         root = sweep.root(vectors, weights, part)
-        mantissa = _planar.join(root.value)[0, 0]
-        phase = jnp.angle(jnp.where(mantissa == 0, 1, mantissa))
-        return jax.lax.complex(Vectors().log_mass(root) / 2, phase)
+        logs = _logarithm(root)
+        if not program.watched:
+            return logs
+        return rescue.redo_rows(logs, doubt.is_doubted(root, logs.real), redo, part)
 
     logs = by_blocks(block, vectors.rows, Given(given.evidence))
     return jnp.where(is_valid, logs, complex(jnp.nan, jnp.nan))
+
+
+def _logarithm(root: Scaled) -> Array:
+    mantissa = _planar.join(root.value)[0, 0]
+    phase = jnp.angle(jnp.where(mantissa == 0, 1, mantissa))
+    return jax.lax.complex(Vectors().log_mass(root) / 2, phase)

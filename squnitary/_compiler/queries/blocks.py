@@ -51,6 +51,15 @@ def by_blocks(
     return jax.tree.map(join, results)
 
 
+def rows_of(tree: Any, rows: Array) -> Any:
+    """Some rows of arrays that have theirs on the last axis, or one for all."""
+
+    def take(array: Array) -> Array:
+        return array if array.shape[-1] == 1 else jnp.take(array, rows, axis=-1, mode="clip")
+
+    return jax.tree.map(take, tree)
+
+
 def _without_rows(function: Callable[[Any], Any], arguments: Any, axis: int) -> Any:
     """Empty results, shaped like those for one row."""
 

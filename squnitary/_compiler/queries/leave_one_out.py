@@ -12,14 +12,15 @@ import numpy as np
 from jax import Array
 
 from squnitary import _planar
-from squnitary._compiler.emit import matrices, slopes, sweep
+from squnitary._compiler.emit import doubt, matrices, slopes, sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.environments import Environments
-from squnitary._compiler.emit.scaled import log_mass, log_sum
-from squnitary._compiler.emit.steps import take
+from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.emit.scaled import Scaled, Scaling, log_mass, log_sum
+from squnitary._compiler.emit.steps import Tables, take
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.plans import Plan, sweep_loops
-from squnitary._compiler.queries import norm
+from squnitary._compiler.queries import norm, rescue
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.cross_terms import blocked_when_left_out
 from squnitary._compiler.queries.program import Components, Program
@@ -72,7 +73,8 @@ def _complete_rows(program: Program, given: Given) -> Masses:
                 weighted = _planar.product(_input_grams(fold, weights), slope.value)
             mass = (slope.value * weighted).reshape(len(weighted), -1, vectors.rows).sum(1)
             logs.append(log_mass(mass, slope.exponent + root.exponent))
-        return Vectors().log_mass(root), _sum_by_variable(logs, program)
+        masses = Vectors().log_mass(root), _sum_by_variable(logs, program)
+        return _rescued(program, Vectors.scaling, masses, root, cotangents, part)
 
     return by_blocks(block, vectors.rows, Given(given.evidence))
 
@@ -99,9 +101,39 @@ def _incomplete_rows(program: Program, given: Given) -> Masses:
             mass = _planar.einsum("nbkm,nkm->nb", environments, packed) * (index > 0)[:, None]
             exponent = take(slots.vectors[fold.shape.width].exponent, index)
             logs.append(log_mass(mass, root.exponent - exponent))
-        return arithmetic.log_mass(root), _sum_by_variable(logs, program)
+        masses = arithmetic.log_mass(root), _sum_by_variable(logs, program)
+        return _rescued(program, matrices.SCALING, masses, root, cotangents, part)
 
     return by_blocks(block, schedule.rows, given)
+
+
+def _rescued(
+    program: Program,
+    scaling: Scaling,
+    masses: Masses,
+    root: Scaled,
+    cotangents: Tables,
+    given: Given,
+) -> Masses:
+    """The masses, from a marginal for each variable in the rows where a unit may have been lost."""
+    if not program.watched:
+        return masses
+    doubted = doubt.is_doubted(root, masses[0]) | ~(masses[1] < jnp.inf).all(1)
+    # A unit that this row's values rule out is zero on the way up, and may trail on the way down.
+    least = 2.0 ** (doubt.least_safe_exponent(program.real_dtype) / (1 + scaling.degree / 2))
+    for table in cotangents.values():
+        units = scaling.units(table.value[1:])
+        doubted |= ((units > 0) & (units < least)).any((0, 1))
+
+    def redo(row: Evidence) -> Masses:
+        def without(variable: Array) -> Array:
+            values = row.values.at[variable].set(jnp.nan, mode="drop")
+            return rescue.log_mass_by_units(program, True, Given(Evidence(values)))
+
+        logs = jax.lax.map(without, jnp.arange(len(row.values) + 1))  # the last leaves all in
+        return logs[-1], logs[:-1].T
+
+    return rescue.redo_rows(masses, doubted, redo, given.evidence)
 
 
 def _input_grams(fold: slopes.InputFold, weights: list[Array]) -> Array:

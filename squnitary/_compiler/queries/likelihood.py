@@ -10,7 +10,7 @@ from squnitary._compiler.emit import sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.plans import Plan, sweep_loops
-from squnitary._compiler.queries import norm
+from squnitary._compiler.queries import norm, rescue
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.program import Components, Program
 from squnitary._compiler.queries.request import Request, to_given
@@ -35,7 +35,7 @@ def _log_prob(program: Program, given: Given, clip: float | None) -> Array:
     weights = program.fold_weights()
 
     def block(part: Given) -> Array:
-        return arithmetic.log_mass(sweep.root(vectors, weights, part))
+        return rescue.log_masses(program, arithmetic, sweep.root(vectors, weights, part), part)
 
     logs = by_blocks(block, vectors.rows, Given(given.evidence))
     return logs if program.unitary else logs - norm.log_norm_of(program)

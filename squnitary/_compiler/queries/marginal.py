@@ -9,7 +9,7 @@ from squnitary._compiler.emit import sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.marginals import Marginals
 from squnitary._compiler.lower.plans import Plan
-from squnitary._compiler.queries import norm
+from squnitary._compiler.queries import norm, rescue
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.masked_work import MaskedWork
 from squnitary._compiler.queries.program import Components, Program
@@ -51,6 +51,7 @@ def log_marginal_of(program: Program, given: Given) -> Array:
     grams, log_norm = norm.grams_of(program)
 
     def block(part: Given) -> Array:
-        return arithmetic.log_mass(sweep.root(marginals, weights, part._replace(grams=grams)))
+        root = sweep.root(marginals, weights, part._replace(grams=grams))
+        return rescue.log_masses(program, arithmetic, root, part)
 
     return by_blocks(block, marginals.rows, given) - log_norm

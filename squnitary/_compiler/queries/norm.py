@@ -12,6 +12,7 @@ from squnitary._compiler.emit.steps import Tables
 from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.lower.plans import Plan, sweep_loops
 from squnitary._compiler.lower.schedule import Sweep
+from squnitary._compiler.queries import rescue
 from squnitary._compiler.queries.program import Components, Program
 
 
@@ -30,8 +31,9 @@ def gram_sweep(program: Program) -> Sweep:
 
 
 def log_norm_of(program: Program) -> Array:
-    root = sweep.root(gram_sweep(program), program.fold_weights(), _nothing_given(program))
-    return Grams().log_mass(root)[0]
+    given = _nothing_given(program)
+    root = sweep.root(gram_sweep(program), program.fold_weights(), given)
+    return rescue.log_masses(program, Grams(), root, given)[0]
 
 
 def grams_of(program: Program) -> tuple[Tables | None, Array | float]:
@@ -41,7 +43,8 @@ def grams_of(program: Program) -> tuple[Tables | None, Array | float]:
     schedule = gram_sweep(program)
     given = _nothing_given(program)
     grams = sweep.all_slots(schedule, program.fold_weights(), given)
-    return grams, Grams().log_mass(Grams().root(schedule, given, grams))[0]
+    root = Grams().root(schedule, given, grams)
+    return grams, rescue.log_masses(program, Grams(), root, given)[0]
 
 
 def _nothing_given(program: Program) -> Given:

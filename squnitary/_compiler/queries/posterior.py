@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit import sweep
+from squnitary._compiler.emit import doubt, sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.environments import Environments
 from squnitary._compiler.emit.operands import MarginalSlots, read_operand
@@ -18,7 +18,7 @@ from squnitary._compiler.lower.folds import Fold
 from squnitary._compiler.lower.nodes import InputShape
 from squnitary._compiler.lower.plans import Plan
 from squnitary._compiler.lower.schedule import Sweep
-from squnitary._compiler.queries import norm
+from squnitary._compiler.queries import norm, rescue
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.masked_work import MaskedWork
 from squnitary._compiler.queries.program import Components, Program
@@ -40,6 +40,7 @@ class PosteriorRows(NamedTuple):
     log_evidence: Array  # (rows,)
     values: Array  # (rows, variables): NaN where missing, and throughout an impossible row
     groups: list[GroupPosterior]
+    doubted: Array  # (rows,): where the environments may have lost a unit
 
 
 @jax.jit
@@ -47,8 +48,10 @@ def posterior(components: Components, request: Request) -> PosteriorRows:
     given, is_valid = to_given(components, request)
     log_joints = []
     environments = []
+    doubted = jnp.zeros(len(is_valid), bool)
     for group in components.groups:
-        logs, by_fold = group.map(lambda program: _environments(program, given))
+        logs, by_fold, own_doubted = group.map(lambda program: _environments(program, given))
+        doubted |= own_doubted.any(0)
         log_joints.append(components.log_probabilities(group)[:, None] + logs)
         environments.append(jax.tree.map(lambda array: array.swapaxes(0, 1), by_fold))
     log_evidence = jnp.where(is_valid, log_sum(jnp.concatenate(log_joints)), jnp.nan)
@@ -57,7 +60,7 @@ def posterior(components: Components, request: Request) -> PosteriorRows:
         for log_joint, by_fold in zip(log_joints, environments, strict=True)
     ]
     values = jnp.where(log_evidence > -jnp.inf, given.evidence.values, jnp.nan).T
-    return PosteriorRows(log_evidence, values, groups)
+    return PosteriorRows(log_evidence, values, groups, doubted)
 
 
 def plan(program: Program, batch: int, observed: np.ndarray | None = None) -> Plan:
@@ -65,18 +68,17 @@ def plan(program: Program, batch: int, observed: np.ndarray | None = None) -> Pl
     return work.plan("posterior", work.forward_loops() + work.backward_loops())
 
 
-def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Array]]:
-    """The log evidence, and each input node's gradient of it."""
+def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Array], Array]:
+    """The log evidence, each input node's gradient of it, and the rows in doubt."""
     arithmetic = Environments(given.evidence.restricts)
     schedule = program.schedule(arithmetic, given.evidence.values.shape[1])
     weights = program.fold_weights()
     grams, log_norm = norm.grams_of(program)
 
-    def block(part: Given) -> tuple[Array, dict[int, Array]]:
+    def block(part: Given) -> tuple[Array, dict[int, Array], Array]:
         part = part._replace(grams=grams)
         slots = sweep.forward(schedule, weights, part)
         root = arithmetic.root(schedule, part, slots)
-        logs = arithmetic.log_mass(root)
         to_root = jax.grad(lambda root: arithmetic.log_mass(root).sum(), allow_int=True)(root)
         state = arithmetic.seed(schedule, part, slots, to_root, None)
         cotangents = sweep.cotangents(schedule, weights, part, state).matrices
@@ -85,10 +87,16 @@ def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Arra
             for number, fold in enumerate(schedule.folded.folds)
             if isinstance(fold.shape, InputShape)
         }
-        return logs, by_fold
+        doubted = jnp.zeros(schedule.rows, bool)
+        if program.watched:
+            doubted = doubt.is_doubted(root, arithmetic.log_mass(root))
+            # The environment of a unit that the evidence rules out has no bound.
+            for environments in by_fold.values():
+                doubted |= ~jnp.isfinite(environments.reshape(schedule.rows, -1).sum(1))
+        return rescue.log_masses(program, arithmetic, root, part), by_fold, doubted
 
-    logs, by_fold = by_blocks(block, schedule.rows, given, interleaved=False)
-    return logs - log_norm, by_fold
+    logs, by_fold, doubted = by_blocks(block, schedule.rows, given, interleaved=False)
+    return logs - log_norm, by_fold, doubted
 
 
 def _by_true_matrices(

@@ -33,6 +33,7 @@ class Program(eqx.Module):
     circuit: Circuit = eqx.field(static=True)
     unitary: bool = eqx.field(static=True)
     target: Target = eqx.field(static=True)
+    watched: bool = eqx.field(static=True, default=False)  # for lost units: see emit/doubt.py
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -57,7 +58,7 @@ class Program(eqx.Module):
         """The sweep for one block of a batch. A row needs `extra_size` numbers beside its slots."""
         size = row_size(self.folded, arithmetic) + extra_size
         rows = block_rows(batch, size, arithmetic, self.target)
-        return schedule(self.folded, arithmetic, rows, self.target)
+        return schedule(self.folded, arithmetic, rows, self.target, self.watched)
 
     def plan(
         self, query: str, batch: int, sweep: Sweep, loops: list[Loop], status: Any = None
@@ -99,6 +100,10 @@ class Components(eqx.Module):
         return self.programs[0].real_dtype
 
     @property
+    def watched(self) -> bool:
+        return self.programs[0].watched
+
+    @property
     def groups(self) -> list[Group]:
         numbers = defaultdict(list)
         for number, program in enumerate(self.programs):
@@ -107,8 +112,10 @@ class Components(eqx.Module):
 
     def as_free(self) -> "Components":
         """The same weights, with every integral computed from them rather than taken to be I."""
-        programs = tuple(dataclasses.replace(program, unitary=False) for program in self.programs)
-        return Components(programs, self.amplitudes)
+        return self._with(unitary=False)
+
+    def as_watched(self) -> "Components":
+        return self._with(watched=True)
 
     def log_probabilities(self, group: Group) -> Array:
         """log π of a group's components."""
@@ -129,3 +136,7 @@ class Components(eqx.Module):
     def log_mix(self, query: Callable[[Program], Any]) -> Any:
         """log Σᵢ πᵢ exp query(programᵢ), for a query that gives logarithms."""
         return jax.tree.map(log_sum, self.log_terms(query))
+
+    def _with(self, **changes: bool) -> "Components":
+        programs = tuple(dataclasses.replace(program, **changes) for program in self.programs)
+        return Components(programs, self.amplitudes)

@@ -13,21 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit import sweep
+from squnitary._compiler.emit import doubt, sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.choices import WithEvidence, WithoutEvidence
 from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.emit.grams import Grams
 from squnitary._compiler.emit.marginals import Marginals
 from squnitary._compiler.emit.sampler import Walk, run_tape
-from squnitary._compiler.emit.scaled import log_sum
+from squnitary._compiler.emit.scaled import Scaled, log_sum
 from squnitary._compiler.emit.tiles import Tile, for_tiles
+from squnitary._compiler.emit.unit_scaled import as_matrix
 from squnitary._compiler.emit.vectors import Vectors
+from squnitary._compiler.lower.folds import with_own_weights
 from squnitary._compiler.lower.nodes import InputShape
 from squnitary._compiler.lower.plans import Loop, Plan, sweep_loops
 from squnitary._compiler.lower.schedule import schedule
 from squnitary._compiler.lower.tape import record
-from squnitary._compiler.queries import norm
-from squnitary._compiler.queries.blocks import by_blocks
+from squnitary._compiler.queries import norm, rescue
+from squnitary._compiler.queries.blocks import by_blocks, rows_of
 from squnitary._compiler.queries.marginal import log_marginal_of
 from squnitary._compiler.queries.masked_work import MaskedWork
 from squnitary._compiler.queries.program import Components, Program
@@ -83,12 +86,20 @@ def plan_complete(program: Program, batch: int, observed: np.ndarray | None = No
 def _sample(program: Program, key: Array, numbers: Array, _: None) -> Array:
     vectors = program.schedule(Vectors(), len(numbers), _tape_size(program))
     weights = program.fold_weights()
-    chooser = WithoutEvidence(norm.gram_sweep(program), norm.grams_of(program)[0])
+    gram_sweep = norm.gram_sweep(program)
+    grams, _ = norm.grams_of(program)
+    chooser = WithoutEvidence(gram_sweep, grams)
     shape = program.circuit.num_variables, vectors.rows
     given = Given(Evidence(jnp.full(shape, jnp.nan, program.real_dtype)), jnp.ones(shape, bool))
 
     def block(numbers: Array) -> Array:
-        return run_tape(Walk(vectors, weights, given, chooser), _row_keys(key, numbers)).T
+        drawn = run_tape(Walk(vectors, weights, given, chooser), _row_keys(key, numbers)).T
+        if grams is None or not program.watched:
+            return drawn
+        root = Grams().root(gram_sweep, given, grams)
+        doubted = jnp.broadcast_to(doubt.is_doubted(root, Grams().log_mass(root)), numbers.shape)
+        redo = partial(_complete_by_units, program, key)
+        return rescue.redo_rows(drawn, doubted, lambda row: redo(row)[0], (given, numbers))
 
     return by_blocks(block, vectors.rows, numbers)
 
@@ -106,10 +117,34 @@ def _complete(program: Program, key: Array, numbers: Array, given: Given) -> tup
         part = part._replace(grams=grams)
         slots = sweep.forward(marginals, weights, part)
         walk = Walk(vectors, weights, part, WithEvidence(marginals, part, slots))
-        log_evidence = arithmetic.log_mass(arithmetic.root(marginals, part, slots))
-        return run_tape(walk, _row_keys(key, numbers)).T, log_evidence
+        root = arithmetic.root(marginals, part, slots)
+        answer = run_tape(walk, _row_keys(key, numbers)).T, arithmetic.log_mass(root)
+        if not program.watched:
+            return answer
+        redo = partial(_complete_by_units, program, key)
+        return rescue.redo_rows(answer, doubt.is_doubted(root, answer[1]), redo, arguments)
 
     return by_blocks(block, marginals.rows, (given, numbers))
+
+
+def _complete_by_units(
+    program: Program, key: Array, row: tuple[Given, Array]
+) -> tuple[Array, Array]:
+    """`_complete` for one row in doubt: the same walk, over weights rescaled for that row."""
+    given, number = row
+    by_units = rescue.sweep_by_units(program, True)
+    arithmetic = by_units.arithmetic
+    weights = program.fold_weights()
+    slots = sweep.forward(by_units, weights, given)
+    integrals = {
+        width: Scaled(as_matrix(table.value), jnp.zeros_like(table.exponent[:, :1]))
+        for width, table in slots.items()
+    }
+    vectors = schedule(with_own_weights(program.folded), Vectors(), 1, program.target)
+    row_weights = arithmetic.row_weights(by_units, weights, given, slots)
+    walk = Walk(vectors, row_weights, given, WithoutEvidence(by_units, integrals))
+    log_evidence = arithmetic.log_mass(arithmetic.root(by_units, given, slots))
+    return run_tape(walk, _row_keys(key, number)).T, log_evidence
 
 
 def _from_components(
@@ -131,7 +166,7 @@ def _from_components(
         def draw_tile(stacked: Program, drawn: Array, tile: Tile) -> Array:
             assert tile.lanes is not None and tile.rows is not None
             program = jax.tree.map(lambda stack: stack[0], tile.of_lanes(stacked))
-            own_numbers, own_given = _rows_of((numbers, given), tile.rows[0])
+            own_numbers, own_given = rows_of((numbers, given), tile.rows[0])
             values = draw(program, draw_key, own_numbers, own_given)
             return drawn.at[tile.rows[0]].set(values, mode="drop")
 
@@ -144,13 +179,6 @@ def _from_components(
         return drawn
 
     return by_blocks(block, _SORTED_ROWS, (logs, numbers, given))
-
-
-def _rows_of(tree: Any, rows: Array) -> Any:
-    def take(array: Array) -> Array:
-        return array if array.shape[-1] == 1 else jnp.take(array, rows, axis=-1, mode="clip")
-
-    return jax.tree.map(take, tree)
 
 
 def _row_keys(key: Array, numbers: Array) -> Array:

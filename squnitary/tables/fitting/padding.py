@@ -11,7 +11,7 @@ import numpy as np
 
 from squnitary._compiler.lower.padding import resize_stacks, uniform
 from squnitary.circuit import Circuit, Kronecker, Sum
-from squnitary.models import Mixture, Model, drift
+from squnitary.models import Mixture, Model, drift, watch
 
 _NEWTON_STEPS = 3  # each squares the distance from the manifold
 
@@ -61,4 +61,6 @@ def _stacks(model: Model) -> list[np.ndarray]:
 def _model(stacks: list[Any], circuit: Circuit) -> Model:
     model = Model(tuple(jax.device_put(stacks)), circuit, True)
     drift.vouch_for(model)
+    for stack in model.weights:  # zeros that only pad lose no unit, and the rest is trained dense
+        watch.has_extreme_weights.remember(stack, False)
     return model

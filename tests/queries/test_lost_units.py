@@ -1,0 +1,154 @@
+"""Models in which a unit trails far behind the others, and matters all the same."""
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import oracle
+import pytest
+from scipy.special import logsumexp
+from statistics_of_draws import KEY, PASSES, chi_square
+
+import squnitary as sq
+from squnitary._compiler.queries import rescue
+
+pytestmark = pytest.mark.xdist_group("lost_units")
+AGREES = 0.99
+
+
+def two_classes(bits, label_first=True, dtype="complex64"):
+    """A label, and bits that each equal it with probability 0.99."""
+    site = np.zeros((2, 2, 2))
+    for label in range(2):
+        site[label, :, label] = np.sqrt(np.where(np.arange(2) == label, AGREES, 1 - AGREES))
+    tensors = [np.eye(2)[None], *[site] * (bits - 1), site.sum(2, keepdims=True)]
+    if not label_first:
+        tensors = [tensor.transpose(2, 1, 0) for tensor in reversed(tensors)]
+    return sq.networks.from_mps(tensors, dtype=dtype)
+
+
+def log_joint(bits):
+    """(…, 2): with each label, for bits that may be missing."""
+    agreements = np.stack([np.sum(bits == label, -1) for label in range(2)], -1)
+    return np.log(0.5) + agreements * np.log(AGREES) + agreements[..., ::-1] * np.log(1 - AGREES)
+
+
+def runs(*lengths):
+    """Zeros and ones in turn."""
+    return np.concatenate([np.full(length, n % 2, float) for n, length in enumerate(lengths)])
+
+
+BITS = np.array([runs(20, 40), runs(0, 29, 31), runs(60), runs(*[1] * 60), runs(30, 30)])
+UNLABELLED = np.column_stack([np.full(len(BITS), np.nan), BITS])
+
+
+def test_a_marginal_keeps_the_class_that_trails():
+    model = two_classes(60)
+    expected = logsumexp(log_joint(BITS), 1)
+    assert expected[0] == pytest.approx(-93.20, abs=0.01)
+    np.testing.assert_allclose(model.log_marginal(UNLABELLED), expected, rtol=1e-5)
+
+
+def test_its_posterior_is_right_even_below_the_smallest_float():
+    posterior = two_classes(60).posterior(UNLABELLED)
+    expected = log_joint(BITS) - logsumexp(log_joint(BITS), 1, keepdims=True)
+    np.testing.assert_allclose(posterior.log_evidence, logsumexp(log_joint(BITS), 1), rtol=1e-5)
+    np.testing.assert_allclose(posterior[0].probs, np.exp(expected), atol=1e-4)
+    np.testing.assert_allclose(posterior[0].log_prob([[0], [1]]).T, expected, atol=1e-3)
+
+
+def test_completions_come_from_the_class_that_trailed():
+    rows = np.tile(UNLABELLED[4], (400, 1))
+    rows[:, [1, 60]] = np.nan  # which leaves both classes equally likely
+    rows[:100] = UNLABELLED[0]
+    # The label rules out the class that all the bits favour.
+    rows[100:200] = np.r_[0, np.nan, runs(0, 59)]
+    drawn = np.asarray(two_classes(60).complete(KEY, rows))
+    assert (drawn[:100, 0] == 1).all()
+    assert chi_square(drawn[100:200, [1]], np.array([AGREES, 1 - AGREES])) > PASSES
+    cells = np.indices((2, 2)).reshape(2, -1).T
+    p = np.exp(log_joint(cells)).T.reshape(2, 2, 2)
+    assert chi_square(drawn[200:, [0, 1, 60]], p) > PASSES
+
+
+def test_a_value_left_out_is_weighed_against_the_class_that_it_rules_out():
+    bits = np.array([runs(0, 60), runs(41, 19), runs(0, 15, 45)])
+    logs = two_classes(60).leave_one_out(np.column_stack([np.zeros(3), bits]))
+    np.testing.assert_allclose(
+        logs[:, 0], log_joint(bits)[:, 0] - logsumexp(log_joint(bits), 1), atol=1e-3
+    )
+    np.testing.assert_allclose(logs[:, 1:], np.log(np.where(bits, 1 - AGREES, AGREES)), atol=1e-3)
+
+
+def test_complete_rows_and_their_gradient_under_a_trace_in_double_precision(x64):
+    model = two_classes(510, label_first=False, dtype="complex128")
+    bits = np.array([runs(400, 110), runs(*[1] * 510)])
+    x = np.column_stack([bits, [1, 0]])
+    expected = log_joint(bits)[[0, 1], [1, 0]]
+
+    def total(m):
+        logs = jax.vmap(m.log_prob)(x)
+        return logs.sum(), logs
+
+    gradient, logs = jax.jit(jax.grad(total, has_aux=True))(model)
+    np.testing.assert_allclose(logs, expected, rtol=1e-10)
+    # ψ is linear in each matrix, so scaling one by 1 + ε adds 2ε to the log of each of two rows.
+    for weight, part in zip(model.weights, gradient.weights, strict=True):
+        np.testing.assert_allclose((np.asarray(weight) * part).sum((1, 2)).real, 4, rtol=1e-9)
+
+
+def test_ordinary_rows_are_not_answered_twice(monkeypatch):
+    monkeypatch.setattr(rescue, "log_mass_by_units", lambda *_: np.zeros(1, "float32"))
+    model = two_classes(12)
+    rows = np.column_stack([[np.nan, 0, 1], [runs(4, 8), runs(1, 11), runs(12)]])
+    assert (np.asarray(model.log_marginal(rows)) < -10).all()
+
+
+def badly_scaled(product, seed):
+    """Sparse free weights, with each unit in a scale of its own between 2⁻³⁵ and 2³⁵."""
+    graph = sq.regions.random_tree(5, seed=2)
+    circuit = sq.circuit.build(graph, sq.Categorical(2), width=2, product=product, unitary=False)
+    generator = np.random.default_rng(seed)
+    weights = oracle.random_weights(circuit, seed, unitary=False)
+    scales = {}
+    for index, layer in enumerate(circuit.layers):
+        below = [scales[each] for each in layer.inputs]
+        if index not in weights:
+            scales[index] = np.kron(*below) if product == "kronecker" else np.multiply(*below)
+            continue
+        scales[index] = 2.0 ** generator.integers(-35, 36, layer.width)
+        shape = weights[index].shape
+        sizes = generator.choice([0, 1e-4, 1, 1], shape)
+        sizes[np.arange(shape[0]), generator.integers(0, shape[1], shape[0])] = 1
+        weights[index] *= sizes * scales[index][:, None] / (below[0] if below else 1)
+    return sq.Model.from_layer_weights(circuit, weights, unitary=False, dtype="complex64")
+
+
+@pytest.mark.parametrize("product", ["kronecker", "hadamard"])
+@hypothesis.given(seed=st.integers(0, 10**6))
+def test_badly_scaled_weights_equal_enumeration(product, seed):
+    model = badly_scaled(product, seed)
+    psi = oracle.dense(model.circuit, model.layer_weights())
+    hypothesis.assume(psi.any())
+    x, p = oracle.every_marginal(oracle.joint(model))
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(model.log_marginal(x), np.log(p), atol=2e-3)
+        expected = np.log(np.abs(psi.ravel()))
+    np.testing.assert_allclose(model.log_amplitude(oracle.states(model)).real, expected, atol=2e-3)
+
+
+def test_badly_scaled_weights_are_sampled_exactly():
+    model = badly_scaled("kronecker", 3)
+    assert chi_square(model.sample(KEY, 1000), oracle.joint(model)) > PASSES
+
+
+@hypothesis.given(power=st.integers(-30, 30), seed=st.integers(0, 10**6))
+def test_data_of_any_scale_has_the_density_of_its_standard_form(power, seed):
+    scale = 10.0 ** (30 * np.sign(power))  # three bases, so three compilations
+    generator = np.random.default_rng(seed)
+    bases = [sq.Hermite(3, 0, scale), sq.Legendre(3, -scale, scale)]
+    model = sq.compile(sq.regions.chain(2), bases, width=2, key=jax.random.key(seed))
+    standard = sq.circuit.Circuit(model.circuit.layers, [sq.Hermite(3), sq.Legendre(3)])
+    x = generator.uniform(-1, 1, (8, 2)) * [abs(power) / 2 + 1, 1]
+    expected = 2 * np.log(np.abs(oracle.amplitude(standard, model.layer_weights(), x)))
+    np.testing.assert_allclose(model.log_prob(x * scale), expected - 2 * np.log(scale), atol=2e-3)
