@@ -16,15 +16,18 @@ from .bases import Legendre as Legendre
 from .circuit import check as check
 from .models import Mixture as Mixture
 from .models import Model as Model
+from .models import Operator as Operator
 from .models import compile as compile
 from .models.files import load as load
 from .models.files import save as save
 from .networks import canonicalize as canonicalize
 from .networks import compress as compress
 from .networks import grow as grow
+from .networks import multiply as multiply
 from .optim import landing as landing
 from .optim import landing_pc as landing_pc
 from .training import fit as fit
 from .training import initialize as initialize
+from .training import minimize as minimize
 
 __version__: str

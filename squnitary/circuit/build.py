@@ -21,7 +21,7 @@ def build(
     inputs: Basis | Sequence[Basis],
     *,
     width: int | Sequence[int],
-    input_width: int | None = None,
+    input_width: int | Sequence[int] | None = None,
     product: str = "kronecker",
     unitary: bool = True,
     witnesses: str = "all",
@@ -37,8 +37,9 @@ def build(
         width: The most outputs of a sum, or a sequence of such caps by height: the first is for
             the sums just above the inputs, and the last repeats. A sum has no more outputs than
             inputs (U3), and the root has one.
-        input_width: The most outputs of an input layer; by default the first cap. A variable's
-            input layers divide its basis functions evenly between them (U1).
+        input_width: The most outputs of an input layer, for all variables or one for each; by
+            default the first cap. A variable's input layers divide its basis functions evenly
+            between them (U1).
         product: "kronecker" or "hadamard". The two inputs of a Hadamard product need one width,
             so the wider is narrowed to the other. In a unitary Hadamard tree no sum is therefore
             wider than the narrowest input layer below it.
@@ -58,11 +59,16 @@ def build(
     require_choice("product", product, _PRODUCTS)
     require_choice("witnesses", witnesses, _UNSHARE)
     bases = _bases(inputs, graph.num_variables)
-    caps = _caps_by_height(width, input_width)
+    caps = _caps_by_height(width)
+    input_caps = _input_caps(caps[0] if input_width is None else input_width, len(bases))
     graph = binarize(graph)
     if unitary and not graph.is_tree:
         graph = _UNSHARE[witnesses](graph, [basis.size for basis in bases])
-    widths = [caps[min(height, len(caps) - 1)] for height in graph.heights[:-1]] + [1]
+    widths = [
+        caps[min(height, len(caps)) - 1] if height else input_caps[region.variables[0]]
+        for region, height in zip(graph.regions, graph.heights, strict=True)
+    ]
+    widths[-1] = 1
     if unitary:
         _divide_bases(graph, widths, bases)
     while _narrow(graph, widths, product == "hadamard", unitary):
@@ -129,12 +135,21 @@ def _bases(inputs: Basis | Sequence[Basis], variables: int) -> list[Basis]:
     return bases
 
 
-def _caps_by_height(width: int | Sequence[int], input_width: int | None) -> list[int]:
-    """The largest width at each height, from the input layers up."""
+def _caps_by_height(width: int | Sequence[int]) -> list[int]:
+    """The largest width at each height, from the sums just above the inputs up."""
     listed = [width] if isinstance(width, str) or not isinstance(width, Iterable) else list(width)
     if not listed:
         raise ValueError("width is empty. Give an integer, or one for each height.")
-    caps = [require_integer("width", cap, most=MAX_WIDTH) for cap in listed]
-    if input_width is None:
-        return [caps[0], *caps]
-    return [require_integer("input_width", input_width, most=MAX_WIDTH), *caps]
+    return [require_integer("width", cap, most=MAX_WIDTH) for cap in listed]
+
+
+def _input_caps(input_width: int | Sequence[int], variables: int) -> list[int]:
+    if isinstance(input_width, str) or not isinstance(input_width, Iterable):
+        return [require_integer("input_width", input_width, most=MAX_WIDTH)] * variables
+    caps = [require_integer("input_width", cap, most=MAX_WIDTH) for cap in input_width]
+    if len(caps) != variables:
+        raise ValueError(
+            f"The region graph has {variables} variables but input_width has {len(caps)} entries. "
+            "Give one integer, or one for each variable."
+        )
+    return caps

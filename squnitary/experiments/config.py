@@ -25,7 +25,7 @@ class Data(Section, frozen=True):
         name: A built-in or downloadable data set.
         path: A .npy, .npz or IDX file, or a folder of IDX files. `name` or `path` is required.
         test_path: A file of test rows.
-        shape: The height and width of images that are stored as flat rows.
+        shape: The height, width and perhaps channels of images that are stored as flat rows.
         rows: The size of a random subset, validation rows included.
         validation: A count or a fraction of the training rows to hold out.
         missing: The fraction of training and validation values to remove at random.
@@ -35,7 +35,7 @@ class Data(Section, frozen=True):
     name: Literal["digits", "mnist", "fashion_mnist", "rings", "spiral"] | None = None
     path: str | None = None
     test_path: str | None = None
-    shape: tuple[Count, Count] | None = None
+    shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
     rows: Count | None = None
     validation: Natural | Fraction | None = None
     missing: Fraction = 0.0
@@ -124,7 +124,7 @@ class Model(Section, frozen=True):
     graph: Graph | Annotated[list[Graph], Meta(min_length=1)] | None = None
     basis: Basis | list[Basis] = Categorical()
     width: Width = 16
-    input_width: Count | None = None
+    input_width: Width | None = None
     product: Literal["kronecker", "hadamard"] = "kronecker"
     unitary: bool = True
     witnesses: Literal["all", "one"] = "all"

@@ -12,6 +12,8 @@ from squnitary.experiments.config import Data
 from squnitary.training import defaults
 from squnitary.training.rows import Rows
 
+_MOST_CHANNELS = 4  # a longer last axis is more likely the columns of channels that come first
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -93,8 +95,9 @@ def _remove_values(rows: Rows, fraction: float, rng: np.random.Generator) -> Row
     return Rows.of(values, rows.name)
 
 
-def _image_shape(given: tuple[int, int] | None, row: tuple[int, ...]) -> tuple[int, int] | None:
+def _image_shape(given: tuple[int, ...] | None, row: tuple[int, ...]) -> tuple[int, int] | None:
     if given is not None and math.prod(given) != math.prod(row):
         raise ValueError(f"data.shape is {list(given)}, but a row has {math.prod(row)} values.")
-    sides = [side for side in row if side > 1]  # without the axis of a single channel
-    return given or ((sides[0], sides[1]) if len(sides) == 2 else None)
+    sides = given or [side for side in row if side > 1]  # without the axis of a single channel
+    has_channels = len(sides) == 3 and sides[2] <= _MOST_CHANNELS
+    return (sides[0], sides[1]) if given or len(sides) == 2 or has_channels else None

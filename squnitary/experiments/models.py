@@ -58,16 +58,17 @@ def _graph(given: config.Graph, data: Dataset) -> sq.regions.RegionGraph:
         case config.GraphFile():
             return sq.regions.load(Path(given.path).expanduser())
         case config.QuadTree():
-            return sq.regions.quad_tree(*_image_shape(data))
+            return sq.regions.quad_tree(**_image_shape(data))
         case config.MultiSplit():
-            return sq.regions.multi_split(*_image_shape(data), levels=given.levels)
+            return sq.regions.multi_split(**_image_shape(data), levels=given.levels)
         case config.QuadGraph():
-            return sq.regions.quad_graph(*_image_shape(data))
+            return sq.regions.quad_graph(**_image_shape(data))
         case config.PoonDomingos():
-            return sq.regions.poon_domingos(*_image_shape(data), step=given.step)
+            return sq.regions.poon_domingos(**_image_shape(data), step=given.step)
 
 
-def _image_shape(data: Dataset) -> tuple[int, int]:
+def _image_shape(data: Dataset) -> dict[str, int]:
     if data.shape is None:
         raise ValueError("model.graph is for images. Give data.shape as [height, width].")
-    return data.shape
+    height, width = data.shape
+    return {"height": height, "width": width, "channels": data.num_variables // (height * width)}

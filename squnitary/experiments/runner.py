@@ -77,17 +77,17 @@ def _prepare(experiment: Config, data: Dataset) -> tuple[Config, sq.Model | sq.M
 
 def _resolve_fit(fit: config.Fit, unitary: bool, rows: int) -> config.Fit:
     """The `fit` section with the values that `sq.fit` would choose, for resolved.yaml."""
+    batch_size = fit.batch_size or defaults.BATCH_SIZE
     chosen = settings.resolve(
-        unitary=unitary,
-        rows=rows,
+        optimizers=defaults.optimizers(unitary),
+        steps_per_epoch=-(-rows // batch_size),
         optimizer=fit.optimizer,
         learning_rate=fit.learning_rate,
         epochs=fit.epochs,
-        batch_size=fit.batch_size or defaults.BATCH_SIZE,
+        batch_size=batch_size,
         clip=defaults.CLIP if fit.clip == "default" else fit.clip,
         patience=defaults.PATIENCE if fit.patience == "default" else fit.patience,
         initialize=fit.initialize,
-        seed=(),
     )
     names = "epochs", "batch_size", "optimizer", "learning_rate", "clip", "patience"
     return replace(fit, **{name: getattr(chosen, name) for name in names})

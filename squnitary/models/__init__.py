@@ -3,5 +3,6 @@
 from squnitary.models.compiler import compile
 from squnitary.models.mixture import Mixture
 from squnitary.models.model import Model
+from squnitary.models.operator import Operator
 
-__all__ = ["Mixture", "Model", "compile"]
+__all__ = ["Mixture", "Model", "Operator", "compile"]

@@ -1,6 +1,6 @@
 """A query's arguments, brought to their shapes, and checked wherever they are concrete."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,11 +20,10 @@ from squnitary._compiler.queries.request import (
     missing_and_free,
     namespace,
 )
-from squnitary.bases import Continuous, Discrete
+from squnitary.bases import Continuous
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
-
-Sets = Mapping[int, Iterable[int]]
+from squnitary.models.likelihoods import Likelihoods, Sets, checked_soft_evidence, with_tables
 
 _COARSEST = 1e-4  # the spacing of numbers, as a fraction of a variable's domain
 
@@ -36,6 +35,7 @@ def checked_request(
     lower: Any = None,
     upper: Any = None,
     sets: Sets | None = None,
+    likelihoods: Likelihoods | None = None,
 ) -> Request:
     """The arguments as a request. `observed=True` observes every variable.
 
@@ -50,10 +50,11 @@ def checked_request(
         upper = _as_rows("upper", np.inf if upper is None else upper, count, allow_scalar=True)
     x = _as_rows("x", x, count)
     observed = None if observed is None else as_mask("observed", observed, count)
-    length = common_rows(x, observed, lower, upper)
+    soft = checked_soft_evidence(circuits[0], sets, likelihoods)
+    length = common_rows(x, observed, lower, upper, *soft.values())
     if length != len(x):
         x = namespace(x).broadcast_to(x, (length, count))
-    request = Request(x, observed, lower, upper, _allowed(circuits[0], sets) if sets else None)
+    request = with_tables(circuits[0], Request(x, observed, lower, upper), soft)
     for first_row, part in _chunks(request):
         _require_valid(circuits, part, first_row)
     return request
@@ -169,8 +170,7 @@ def _require_valid(circuits: Sequence[Circuit], part: Request, first_row: int) -
         if is_bad.any():
             row, column = np.argwhere(is_bad)[0]
             raise _bad_value(circuits[0], part.x[row, column], first_row + row, column)
-    # With a mask the values do not matter here, so they may be traced.
-    pattern = part if part.observed is None else part._replace(x=None)
+    pattern = part.pattern
     for circuit in filter(witnesses, circuits):
         if is_concrete(pattern):
             missing, free = missing_and_free(circuit, pattern)
@@ -204,22 +204,3 @@ def _as_rows(name: str, value: Any, count: int, allow_scalar: bool = False) -> A
             f"(rows, {count}) or ({count},), with one column per variable."
         )
     return value if value.ndim == 2 else value[None]
-
-
-def _allowed(circuit: Circuit, sets: Sets) -> np.ndarray:
-    allowed = np.ones((1, circuit.num_variables, max(1, domains(circuit).states.max())), bool)
-    for variable, categories in sets.items():
-        basis = circuit.bases[int(variable)] if variable in range(circuit.num_variables) else None
-        if not isinstance(basis, Discrete):
-            raise ValueError(f"sets names variable {variable!r}, which is not a discrete variable.")
-        if not isinstance(categories, Iterable):
-            raise ValueError(f"The set for column {variable} must list categories: [{categories}].")
-        categories = list(categories)
-        for category in categories:
-            if isinstance(category, bool | np.bool) or category not in range(basis.states):
-                raise ValueError(
-                    f"The set for column {variable} holds {category}, but its values are the "
-                    f"integers 0 to {basis.states - 1}."
-                )
-        allowed[0, int(variable), : basis.states] = np.isin(np.arange(basis.states), categories)
-    return allowed

@@ -30,7 +30,7 @@ def compile(
     inputs: Basis | Sequence[Basis] | None = None,
     *,
     width: int | Sequence[int] | None = None,
-    input_width: int | None = None,
+    input_width: int | Sequence[int] | None = None,
     product: str = "kronecker",
     unitary: bool = True,
     witnesses: str = "all",

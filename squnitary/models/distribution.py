@@ -1,10 +1,10 @@
 """The queries, as users call them. A model and a mixture of models share all of them."""
 
 import abc
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from operator import index
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -29,9 +29,8 @@ from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit
-from squnitary.models import drift, watch
+from squnitary.models import drift, observables, watch
 from squnitary.models.arguments import (
-    Sets,
     as_mask,
     checked_request,
     common_rows,
@@ -42,6 +41,8 @@ from squnitary.models.arguments import (
     require_possible,
     require_resolution,
 )
+from squnitary.models.likelihoods import Likelihoods, Sets
+from squnitary.models.operator import Operator
 from squnitary.models.posterior import Posterior
 
 _ROUNDING = 100  # machine epsilons in WW† − I
@@ -53,6 +54,10 @@ class Distribution(eqx.Module):
 
     A mask is boolean, (variables,) or (batch, variables). Without one, NaN marks what is missing.
     Values in unobserved places are ignored. Bounds are scalars, or shaped like a mask.
+
+    `sets` maps discrete variables to the categories that count, as in {3: [0, 2]}. `likelihoods`
+    maps variables to soft evidence: a weight for each state, (states,) or (batch, states), or a
+    positive matrix in the variable's basis, (batch or 1, size, size).
 
     Concrete bad input raises ValueError. Under a trace, where nothing can be raised, its row
     gives NaN.
@@ -67,6 +72,10 @@ class Distribution(eqx.Module):
     @abc.abstractmethod
     def _circuits(self) -> list[Circuit]:
         """The distinct circuits of the components."""
+
+    @abc.abstractmethod
+    def _conditioned(self, values: np.ndarray) -> Any:
+        """`condition`, for one checked row with NaN where it is missing."""
 
     @property
     @abc.abstractmethod
@@ -123,14 +132,18 @@ class Distribution(eqx.Module):
         *,
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
+        sets: Sets | None = None,
+        likelihoods: Likelihoods | None = None,
     ) -> Array:
         """The log probability of the observed values, (batch,), with the others integrated out.
 
         Each row costs what its own mask needs, and all masks share one compilation. With bounds,
-        each unobserved variable is integrated over its closed interval only.
+        each unobserved variable is integrated over its closed interval only. Sets and likelihoods
+        weigh a variable's values, whether it is observed or not.
         """
-        request = checked_request(self._circuits, x, observed, lower, upper)
-        return finish(self._log_marginal(request), x, observed, lower, upper)
+        request = checked_request(self._circuits, x, observed, lower, upper, sets, likelihoods)
+        logs = self._log_marginal(request)
+        return finish(logs, x, observed, lower, upper, *(likelihoods or {}).values())
 
     def log_conditional(self, x: ArrayLike, target: ArrayLike, given: ArrayLike) -> Array:
         """log p(x[target] | x[given]), (batch,). A variable in both masks counts as given.
@@ -203,7 +216,7 @@ class Distribution(eqx.Module):
 
     def sample(self, key: Array, n: int) -> Array:
         """(n, variables) exact samples: integers if all variables are discrete, else floats."""
-        if operator.index(n) < 0:
+        if index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
         work = _DEARER * self.num_parameters // len(self._components.programs)  # one draws each row
         source = self._without_gradient("sample", self._checked_components()), key
@@ -219,16 +232,20 @@ class Distribution(eqx.Module):
         *,
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
+        sets: Sets | None = None,
+        likelihoods: Likelihoods | None = None,
     ) -> Array:
         """x as floats, with the unobserved values drawn from their exact conditional.
 
-        Bounds confine the draws.
+        Bounds and sets confine the draws, and likelihoods weigh them. A variable with a matrix O is
+        drawn from the state √O ψ that its measurement leaves.
 
         Raises:
             ValueError: for evidence of probability zero. Under a trace its holes stay NaN.
         """
-        request = checked_request(self._circuits, x, observed, lower, upper)
-        return finish(self._complete(key, request), x, observed, lower, upper)
+        request = checked_request(self._circuits, x, observed, lower, upper, sets, likelihoods)
+        rows = self._complete(key, request)
+        return finish(rows, x, observed, lower, upper, *(likelihoods or {}).values())
 
     def mode(
         self,
@@ -270,8 +287,10 @@ class Distribution(eqx.Module):
         *,
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
+        sets: Sets | None = None,
+        likelihoods: Likelihoods | None = None,
     ) -> Posterior:
-        """Every variable's distribution given the observed values, and given any bounds.
+        """Every variable's distribution given the observed values, and any other evidence.
 
         Index the result by variable for `probs`, `log_prob`, `cdf`, `quantile`, `mean` and
         `variance`, each with one entry per row, even if x is a single row.
@@ -279,14 +298,55 @@ class Distribution(eqx.Module):
         Raises:
             ValueError: for evidence of probability zero.
         """
-        request = checked_request(self._circuits, x, observed, lower, upper)
+        request = checked_request(self._circuits, x, observed, lower, upper, sets, likelihoods)
         work = _DEARER * self.num_parameters
-        components = self._checked_components()
+        components = _able_to_read(request, self._checked_components())
         pieces = in_pieces(posterior.posterior, components, request, work)
         require_possible(join_rows([piece.log_evidence for piece in pieces]))
         # The request is kept, and the caller may go on to change their own arrays.
         request = jax.tree.map(lambda array: array.copy(), on_host(request))
-        return Posterior(components, request, pieces)
+        with_operators = [int(v) for v, own in (likelihoods or {}).items() if rank(own) == 3]
+        return Posterior(components, request, pieces, frozenset(with_operators))
+
+    def condition(self, x: ArrayLike, observed: ArrayLike | None = None) -> Self:
+        """The distribution of one row's missing variables, in their order, given the others.
+
+        The result is a unitary model with Kronecker products, or a mixture of such. It has other
+        shapes, so this cannot be jitted.
+
+        Raises:
+            ValueError: unless there is one row, which has a missing value and is possible.
+            CircuitError: if a circuit is not structured.
+        """
+        request = checked_request(self._circuits, x, observed)
+        if not is_concrete((self, request)):
+            raise TypeError("condition changes the model's shapes, so it cannot be traced.")
+        if len(request.x) != 1:
+            raise ValueError(f"condition takes one row, not {len(request.x):,}.")
+        missing, _ = missing_and_free(self._circuits[0], on_host(request))
+        if not missing.any():
+            raise ValueError("The row has no missing value, so no distribution would be left.")
+        require_possible(self._log_marginal(request))
+        return self._conditioned(np.where(missing, np.nan, np.asarray(request.x, float))[0])
+
+    def expectation(self, operator: Operator) -> Array:
+        """⟨ψ|O|ψ⟩ / Z, a complex scalar. Of a mixture it is the mean over the components.
+
+        Raises:
+            ValueError: if a matrix does not fit its variable's basis, or a term acts on all the
+                witnesses of a sum with several inputs.
+        """
+        return observables.expectation(self._watched_components(), operator)
+
+    def reduced_density(self, variables: Iterable[int] | int) -> Array:
+        """ρ = ∫ ψψ† / Z over the other variables: complex, and square in the product of the bases.
+
+        The first of `variables` has the slowest index, as in `np.kron`.
+
+        Raises:
+            ValueError: past 4,096 rows, or as `expectation` does for a product over `variables`.
+        """
+        return observables.reduced_density(self._watched_components(), variables)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise as a query would for these rows, without running one."""
@@ -308,10 +368,11 @@ class Distribution(eqx.Module):
     def _log_marginal(self, request: Request, as_free: bool = False) -> Any:
         require_resolution(self._circuits[0], self.dtype)
         components = self._watched_components().as_free() if as_free else self._checked_components()
-        if is_complete(request) and request.lower is None and request.allowed is None:
+        if is_complete(request) and not request.restricts:
             query = partial(likelihood.log_prob, clip=None)
             everything = np.ones((1, self.num_variables), bool)
             return by_rows(query, components, Request(request.x, everything), self.num_parameters)
+        components = _able_to_read(request, components)
         return by_rows(marginal.log_marginal, components, request, _DEARER * self.num_parameters)
 
     def _with_log_prob(self, rows: Any) -> tuple[Any, Any]:
@@ -328,9 +389,8 @@ class Distribution(eqx.Module):
         )
 
     def _complete(self, key: Array, request: Request) -> Any:
-        components, request = self._without_gradient(
-            "complete", (self._checked_components(), request)
-        )
+        components = _able_to_read(request, self._checked_components())
+        components, request = self._without_gradient("complete", (components, request))
         per_row = request, _row_numbers(len(request.x))
         work = _DEARER * self.num_parameters
         rows, log_evidence = by_rows(sampling.complete, (components, key), per_row, work)
@@ -340,7 +400,13 @@ class Distribution(eqx.Module):
 
 def finish(answer: Any, *arguments: Any) -> Array:
     """The answer as a JAX array, without its row axis if no argument had one."""
-    return to_device(answer if any(rank(argument) == 2 for argument in arguments) else answer[0])
+    return to_device(answer if any(rank(argument) >= 2 for argument in arguments) else answer[0])
+
+
+def _able_to_read(request: Request, components: Components) -> Components:
+    """A complex operator makes a real model's matrices complex."""
+    is_complex = request.operators is not None and request.operators.shape[2] == 2
+    return components.as_complex() if is_complex else components
 
 
 def _likelier(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -351,4 +417,4 @@ def _likelier(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any
 
 
 def _row_numbers(count: int) -> np.ndarray:
-    return np.arange(operator.index(count), dtype=np.uint32)
+    return np.arange(index(count), dtype=np.uint32)

@@ -70,6 +70,14 @@ class Mixture(Distribution):
         circuits = [f"{count:,} × {circuit!r}" for circuit, count in counts.items()]
         return f"Mixture({first_few(circuits)})"
 
+    def _conditioned(self, values: np.ndarray) -> "Mixture":
+        logs = np.array([model.log_marginal(values) for model in self.components], float)
+        with np.errstate(divide="ignore"):
+            logs += np.log(np.asarray(self.probabilities, float))
+        kept = np.flatnonzero(logs > -np.inf)
+        components = [self.components[number]._conditioned(values) for number in kept]
+        return Mixture(components, np.exp(logs[kept] - logs.max()))
+
     @property
     def _components(self) -> Components:
         return Components(tuple(model._program for model in self.components), self.amplitudes)

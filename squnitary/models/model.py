@@ -150,6 +150,14 @@ class Model(Distribution):
         request = checked_request(self._circuits, x, True)
         return finish(self._ask(amplitude.log_amplitude, request), x)
 
+    def amplitude(self, x: ArrayLike) -> Array:
+        """ψ(x) / √Z, complex, (batch,). Its gradient is right where ψ = 0 too.
+
+        It underflows for many variables, where `log_amplitude` does not.
+        """
+        request = checked_request(self._circuits, x, True)
+        return finish(self._ask(amplitude.amplitude, request), x)
+
     def project(self) -> Self:
         """The nearest exactly unitary model. One with free weights is normalised as it is."""
         return project_all(self) if self.unitary else self
@@ -163,6 +171,12 @@ class Model(Distribution):
             f"Model(\n  {'unitary' if self.unitary else 'free'} {self.circuit!r},\n"
             f"  bases: {first_few(bases)},\n  weights: {first_few(stacks)}\n)"
         )
+
+    def _conditioned(self, values: np.ndarray) -> "Model":
+        # The one import that runs back up: the algebra of networks makes models itself.
+        from squnitary.networks.conditioning import conditioned
+
+        return conditioned(self, values)
 
     @property
     def _program(self) -> Program:

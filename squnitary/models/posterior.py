@@ -27,7 +27,7 @@ from squnitary._compiler.queries.posterior import PosteriorRows
 from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
 from squnitary._compiler.queries.rescue import if_anywhere
-from squnitary.bases import Basis, Continuous
+from squnitary.bases import Basis, Continuous, Discrete
 from squnitary.models.arguments import on_host
 
 
@@ -125,6 +125,7 @@ class Posterior(eqx.Module):
     _components: Components
     _request: Request
     _pieces: list[PosteriorRows]
+    _with_operators: frozenset[int] = eqx.field(static=True)  # variables
 
     @property
     def log_evidence(self) -> Array:
@@ -147,8 +148,16 @@ class Posterior(eqx.Module):
             known = known._replace(
                 lower=request.lower[:, variable], upper=request.upper[:, variable]
             )
+        if request.allowed is not None and isinstance(basis, Discrete):
+            allowed = _entry(request.allowed, request.allowed_at[0, variable])
+            extra = max(basis.states - allowed.shape[1], 0)
+            allowed = namespace(allowed).pad(allowed, ((0, 0), (0, extra)), constant_values=1)
+            known = known._replace(allowed=allowed)
+        if variable in self._with_operators:
+            operators = _entry(request.operators, request.operators_at[0, variable])
+            known = known._replace(operators=operators)
         # The variable is an array, so that all variables share compilations.
-        density = FromMarginals(self._components, np.int32(variable))
+        density = FromMarginals(basis, self._components, np.int32(variable))
         log_evidence = self._read(lambda piece: piece.log_evidence)
         by_marginals = Conditional(basis, known, density, (request, log_evidence))
         if self._has_interference(request, variable):
@@ -162,7 +171,7 @@ class Posterior(eqx.Module):
     def _has_interference(self, request: Request, variable: int) -> bool:
         circuits = self._components.circuits
         forked = [circuit for circuit in circuits if cross_terms.is_below_a_fork(circuit, variable)]
-        pattern = request if request.observed is None else request._replace(x=None)
+        pattern = request.pattern
         if not forked or not is_concrete(pattern):
             return bool(forked)
         missing, free = missing_and_free(circuits[0], pattern)
@@ -190,6 +199,10 @@ class Posterior(eqx.Module):
 
     def _read(self, part: Callable[[PosteriorRows], Any]) -> Any:
         return join_rows([part(piece) for piece in on_host(self._pieces)])
+
+
+def _entry(table: Any, number: Any) -> Any:
+    return namespace(table, number).take(table, number, axis=1)
 
 
 def _node_rows(group: int, fold: int, index: int, width: int, piece: PosteriorRows) -> Any:

@@ -1,14 +1,16 @@
 """Models as tensor networks: import, export, canonical form, compression and entanglement.
 
-The algebra runs on the host, in NumPy and double precision, so it cannot be jitted.
+Whatever changes a model's shapes runs on the host, in NumPy and double precision.
 """
 
 from squnitary.networks.canonical import canonicalize, from_circuit
 from squnitary.networks.compression import compress
+from squnitary.networks.entropies import entropy, mutual_information
 from squnitary.networks.growth import grow
 from squnitary.networks.materialised import materialised_log_norm
 from squnitary.networks.mps import from_mps, to_mps
 from squnitary.networks.overlaps import log_overlap, overlap
+from squnitary.networks.products import multiply
 from squnitary.networks.quimb import from_quimb, to_quimb
 from squnitary.networks.spectra import Cut, cuts, entanglement
 from squnitary.networks.ttn import from_ttn, to_ttn
@@ -19,6 +21,7 @@ __all__ = [
     "compress",
     "cuts",
     "entanglement",
+    "entropy",
     "from_circuit",
     "from_mps",
     "from_quimb",
@@ -26,6 +29,8 @@ __all__ = [
     "grow",
     "log_overlap",
     "materialised_log_norm",
+    "multiply",
+    "mutual_information",
     "overlap",
     "to_mps",
     "to_quimb",

@@ -16,8 +16,6 @@ from squnitary.networks.scaled import Factored, Scaled, hadamard, kronecker, mix
 from squnitary.networks.scopes import Key, Scope, count_entries, scopes
 from squnitary.networks.tree import Node, Tree, lq, require_room, to_model
 
-_NEEDS_STRUCTURE = "Only a structured circuit is a tree tensor network"
-
 
 def canonicalize(model: Model) -> Model:
     """A unitary model with the amplitude ψ / √Z of any structured model, and so with the same p.
@@ -49,18 +47,27 @@ def from_circuit(circuit: Circuit, weights: Mapping[int, Any], *, dtype: Any = N
     Raises:
         ValueError: A weight is missing or has another shape, or as in `canonicalize`.
     """
-    require_structured(circuit, _NEEDS_STRUCTURE)
+    require_tree_network(circuit)
     matrices = {index: np.asarray(weight) for index, weight in weights.items()}
     require_weight_shapes(circuit, matrices)
     return to_model(canonical_tree(circuit, matrices), dtype)
 
 
-def tree_of(model: Model) -> Tree:
-    """The canonical tree of a structured model."""
+def require_tree_network(circuit: Circuit) -> None:
+    require_structured(circuit, "Only a structured circuit is a tree tensor network")
+
+
+def require_model(model: Any) -> None:
+    """Raise unless it is one structured model."""
     if not isinstance(model, Model):
         hint = " Pass one of its components." if hasattr(model, "components") else ""
         raise TypeError(f"Expected a Model, not a {type(model).__name__}.{hint}")
-    require_structured(model.circuit, _NEEDS_STRUCTURE)
+    require_tree_network(model.circuit)
+
+
+def tree_of(model: Model) -> Tree:
+    """The canonical tree of a structured model."""
+    require_model(model)
     return canonical_tree(model.circuit, model.layer_weights())
 
 

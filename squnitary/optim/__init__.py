@@ -7,6 +7,7 @@ matrix has orthonormal rows and a tall one orthonormal columns.
 from squnitary.optim.matrixwise import matrixwise
 from squnitary.optim.optimizers import conjugate, landing, landing_pc, retraction
 from squnitary.optim.parts import distance, land, scale_by_matrix_rms, tangent
+from squnitary.optim.stiefel import semi_unitary
 
 __all__ = [
     "conjugate",
@@ -17,5 +18,6 @@ __all__ = [
     "matrixwise",
     "retraction",
     "scale_by_matrix_rms",
+    "semi_unitary",
     "tangent",
 ]

@@ -101,3 +101,29 @@ def svd_through_qr(x: Array) -> tuple[Array, Array, Array]:
     q, r = jnp.linalg.qr(x.mT)
     left, values, right = jnp.linalg.svd(r.mT)
     return left, values, _planar.matmul(right, q.mT)
+
+
+def semi_unitary(x: Array) -> Array:
+    """Gram-Schmidt on the rows of (…, rows, columns): a smooth map onto the manifold.
+
+    Use it where weights are a function of other parameters. It works under `jit`, `vmap` and
+    `grad`, and leaves orthonormal rows as they are. A tall matrix gets orthonormal columns. Rows
+    that depend on each other give NaN or arbitrary directions, so add a network's output to
+    semi-unitary weights rather than use it alone.
+    """
+    x = jnp.asarray(x)
+    if x.ndim < 2:
+        return semi_unitary(x[None])[0]
+    if x.shape[-2] > x.shape[-1]:
+        return semi_unitary(x.mT).mT
+
+    def add_row(done: Array, numbered: tuple[Array, Array]) -> tuple[Array, None]:
+        number, row = numbered
+        for _ in range(2):  # the second pass removes what rounding left of the earlier rows
+            overlaps = (row[..., None, :] * done.conj()).sum(-1, keepdims=True)
+            row -= (overlaps * done).sum(-2)
+            row /= jnp.sqrt((row * row.conj()).real.sum(-1, keepdims=True))
+        return done.at[..., number, :].set(row), None
+
+    numbered = jnp.arange(x.shape[-2]), jnp.moveaxis(x, -2, 0)
+    return jax.lax.scan(add_row, jnp.zeros_like(x), numbered)[0]

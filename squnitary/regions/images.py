@@ -42,24 +42,26 @@ class _Patch(NamedTuple):
         return [axis for axis in order if self.length(axis) > 1]
 
 
-def quad_tree(height: int, width: int) -> RegionGraph:
+def quad_tree(height: int, width: int, *, channels: int = 1) -> RegionGraph:
     """The binary tree that halves each patch along its longer side.
 
     Args:
         height: The image's rows of pixels.
         width: Its columns. The pixel in row r and column c is variable r · width + c.
+        channels: The values of a pixel, which lie together in one leaf. They are numbered as an
+            array (height, width, channels) is flattened.
 
     Raises:
         ValueError: A side is not a positive integer, or there are more than a million pixels.
     """
-    return multi_split(height, width, levels=0)
+    return multi_split(height, width, levels=0, channels=channels)
 
 
-def multi_split(height: int, width: int, levels: int = 1) -> RegionGraph:
+def multi_split(height: int, width: int, levels: int = 1, *, channels: int = 1) -> RegionGraph:
     """Halve each patch both across and down for the top `levels` cuts; a quad tree below.
 
     Args:
-        height, width: As in `quad_tree`.
+        height, width, channels: As in `quad_tree`.
         levels: From 0 to 64. Under U4 a pixel gets up to 2 ** levels input layers.
 
     Raises:
@@ -70,10 +72,10 @@ def multi_split(height: int, width: int, levels: int = 1) -> RegionGraph:
         axes = patch.axes() if patch.levels else patch.axes()[:1]
         return [patch.halve(axis, levels=max(patch.levels - 1, 0)) for axis in axes]
 
-    return _image(height, width, partitions, require_integer("levels", levels, 0, 64))
+    return _image(height, width, channels, partitions, require_integer("levels", levels, 0, 64))
 
 
-def quad_graph(height: int, width: int) -> RegionGraph:
+def quad_graph(height: int, width: int, *, channels: int = 1) -> RegionGraph:
     """Reach each patch's four shared quarters in two ways: across then down, or down then across.
 
     Under U4 a pixel of a square image gets about as many input layers as the image has rows. The
@@ -88,17 +90,17 @@ def quad_graph(height: int, width: int) -> RegionGraph:
             return [patch.halve(axes[0])]
         return [patch.halve(axis, next_axis=1 - axis) for axis in axes]
 
-    return _image(height, width, partitions)
+    return _image(height, width, channels, partitions)
 
 
-def poon_domingos(height: int, width: int, step: int = 1) -> RegionGraph:
+def poon_domingos(height: int, width: int, step: int = 1, *, channels: int = 1) -> RegionGraph:
     """Cut each rectangle at every multiple of `step`, across and down (Poon and Domingos, 2011).
 
     The number of paths to a pixel grows exponentially with the number of cells, so only coarse
     grids give unitary circuits.
 
     Args:
-        height, width: As in `quad_tree`.
+        height, width, channels: As in `quad_tree`.
         step: The pixels between cuts. The cells of step × step pixels are quad trees.
 
     Raises:
@@ -122,7 +124,7 @@ def poon_domingos(height: int, width: int, step: int = 1) -> RegionGraph:
             cuts += [patch.cut(axis, at) for at in range(step, patch.length(axis), step)]
         return cuts or [patch.halve(patch.axes()[0])]
 
-    return _image(height, width, partitions)
+    return _image(height, width, channels, partitions)
 
 
 def _checked_shape(height: int, width: int) -> tuple[int, int]:
@@ -133,14 +135,20 @@ def _checked_shape(height: int, width: int) -> tuple[int, int]:
 
 
 def _image(
-    height: int, width: int, partitions: Callable[[_Patch], list[list[_Patch]]], levels: int = 0
+    height: int,
+    width: int,
+    channels: int,
+    partitions: Callable[[_Patch], list[list[_Patch]]],
+    levels: int = 0,
 ) -> RegionGraph:
     """The graph in which `partitions` splits each patch of more than one pixel."""
     height, width = _checked_shape(height, width)
+    channels = require_integer("channels", channels, most=MAX_VARIABLES // (height * width))
 
     def rule(patch: _Patch) -> Leaf | list[list[_Patch]]:
         if patch.axes():
             return partitions(patch)
-        return Leaf(patch.rows[0] * width + patch.columns[0])
+        first = (patch.rows[0] * width + patch.columns[0]) * channels
+        return Leaf(*range(first, first + channels))
 
     return unfold(_Patch(range(height), range(width), levels), rule)

@@ -1,5 +1,6 @@
 """Region graphs from a rule, from nested tuples, or from a table of named regions."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
@@ -68,19 +69,28 @@ def from_nested(tree: Any) -> RegionGraph:
     """A tree from nested tuples or lists of variables, such as `((0, 1), (2, (3, 4)))`.
 
     Args:
-        tree: Each group is a partition. A set of variables is a leaf that holds them all.
+        tree: Each group is a partition. A set of variables is a leaf that holds them all. A part
+            may be a `RegionGraph`, as in `(quad_tree(8, 8), 64)`. Its variables keep their order,
+            and take the lowest numbers that no integer and no earlier graph has.
 
     Raises:
         ValueError: The variables are not the integers 0 to n − 1, once each.
     """
     nodes: list[Any] = []  # keys are positions here: hashing deep tuples would recurse
     seen: set[int] = set()
+    graphs: list[RegionGraph] = []
+    graph_of: dict[Any, int] = {}  # by the key of its root
 
     def add(node: Any) -> int:
         nodes.append(node.tolist() if isinstance(node, np.ndarray) else node)
         return len(nodes) - 1
 
-    def rule(key: int) -> Leaf | list[list[int]]:
+    def rule(key: int | tuple[int, int]) -> Leaf | list[list[Any]]:
+        if isinstance(key, tuple):  # a graph's number, and one of its regions
+            region = graphs[key[0]].regions[key[1]]
+            if isinstance(region, Leaf):
+                return region
+            return [[(key[0], part) for part in parts] for parts in region.partitions]
         node = nodes[key]
         while isinstance(node, tuple | list | range):
             if node and id(node) in seen:  # a list that holds itself would never end
@@ -89,9 +99,31 @@ def from_nested(tree: Any) -> RegionGraph:
             if len(node) != 1:
                 return [[add(part) for part in node]]
             node = nodes[add(node[0])]  # a group of one is its member
-        return _leaf(node)
+        if not isinstance(node, RegionGraph):
+            return _leaf(node)
+        graphs.append(node)
+        graph_of[key] = len(graphs) - 1
+        return rule((len(graphs) - 1, node.root))
 
-    return unfold(add(tree), rule)
+    regions, keys = traverse(add(tree), rule, repr)
+    owners = [key[0] if isinstance(key, tuple) else graph_of.get(key) for key in keys]
+    return RegionGraph(_renumbered(regions, owners, graphs))
+
+
+def _renumbered(
+    regions: list[Region], owners: list[int | None], graphs: list[RegionGraph]
+) -> list[Region]:
+    """Give each graph's variables numbers of their own. `owners` has each region's graph."""
+    pairs = list(zip(regions, owners, strict=True))
+    named = {variable for region, owner in pairs if owner is None for variable in region.variables}
+    unused = (number for number in itertools.count() if number not in named)
+    numbers = [list(itertools.islice(unused, graph.num_variables)) for graph in graphs]
+    return [
+        Leaf(*(numbers[owner][variable] for variable in region.variables))
+        if owner is not None and isinstance(region, Leaf)
+        else region
+        for region, owner in pairs
+    ]
 
 
 def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> RegionGraph:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from squnitary.training.rows import Rows, Strata
@@ -17,22 +19,34 @@ MAX_DISPATCH_WORK = 2**36  # rows × parameters: Ctrl-C and checkpoints wait for
 class Batch(NamedTuple):
     """The rows of several steps: `x` is (steps, rows, variables).
 
-    `counted`, (steps, rows), is false for the rows that only fill the shape.
+    `counted`, (steps, rows), is false for the rows that only fill the shape. Numbers in its
+    place weigh the rows. For a loss of your own, `x` is any pytree of (steps, rows, …).
     """
 
     x: Any
     counted: Any
 
 
-def fill(groups: Sequence[Rows], steps: int, size: int, spare: Rows, dtype: np.dtype) -> Batch:
+def fill(
+    groups: Sequence[Rows], steps: int, size: int, spare: Rows, dtype: np.dtype | None
+) -> Batch:
     """One group of rows per step, each filled up to `size` with copies of the row `spare`."""
-    x = np.empty((steps, size, spare.source.shape[1]), dtype)
-    counted = np.zeros((steps, size), bool)
-    x[:] = spare.read()
+    index = np.full((steps, size), spare.index[0])
+    counted = np.zeros((steps, size), bool if spare.row_weights is None else np.float32)
     for step, group in enumerate(groups):
-        x[step, : len(group)] = group.read()
-        counted[step, : len(group)] = True
-    return Batch(x, counted)
+        index[step, : len(group)] = group.index
+        counted[step, : len(group)] = group.counted
+
+    def by_step(values: np.ndarray) -> np.ndarray:
+        return np.asarray(values, dtype).reshape(steps, size, *values.shape[1:])
+
+    # One read serves all the steps, which spares a lazy array.
+    return Batch(jax.tree.map(by_step, replace(spare, index=index.ravel()).read()), counted)
+
+
+def dispatch_steps(values: int, work: int) -> int:
+    """How many steps one call takes, of this many values and rows × parameters each."""
+    return max(1, min(MAX_DISPATCH_STEPS, MAX_DISPATCH_VALUES // values, MAX_DISPATCH_WORK // work))
 
 
 def round_up(rows: int, devices: int) -> int:
@@ -45,7 +59,13 @@ class Batches:
     """The steps of an epoch. Each takes an equal part of the complete and the incomplete rows."""
 
     def __init__(
-        self, strata: Strata, batch_size: int, *, parameters: int, devices: int, dtype: np.dtype
+        self,
+        strata: Strata,
+        batch_size: int,
+        *,
+        parameters: int,
+        devices: int,
+        dtype: np.dtype | None,
     ) -> None:
         self.steps = math.ceil(len(strata) / batch_size)
         self._strata = (strata.complete, strata.incomplete)
@@ -55,10 +75,8 @@ class Batches:
         self._edges = (complete_edges, edges - complete_edges)
         self.sizes = [round_up(int(np.diff(edges).max()), devices) for edges in self._edges]
         rows = sum(self.sizes)
-        most_by_values = MAX_DISPATCH_VALUES // (rows * strata.complete.source.shape[1])
-        most_by_work = MAX_DISPATCH_WORK // (rows * parameters)
-        most = min(self.steps, MAX_DISPATCH_STEPS, most_by_values, most_by_work)
-        self.per_dispatch = max(1, most)
+        most = dispatch_steps(rows * strata.complete.row_size, rows * parameters)
+        self.per_dispatch = min(self.steps, most)
 
     def shuffle(self, rng: np.random.Generator) -> list[Rows]:
         return [rows[rng.permutation(len(rows))] for rows in self._strata]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from squnitary._compiler.lower.layout import layout_of
-from squnitary.models import Mixture, Model
+from squnitary.models import Model
 from squnitary.optim.matrixwise import MatrixwiseState
 
 
@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     members: int  # in its leaf
 
 
-def entries(state: Any, model: Model | Mixture) -> Iterator[list[np.ndarray]]:
+def entries(state: Any, model: Any) -> Iterator[list[np.ndarray]]:
     """For each stored vector, its pieces: views of the state's contiguous NumPy arrays."""
     matrices = matrices_of(model)
     for node in jax.tree.leaves(state, is_leaf=lambda node: _by_leaf(node, model) is not None):
@@ -37,28 +37,31 @@ def entries(state: Any, model: Model | Mixture) -> Iterator[list[np.ndarray]]:
             yield pieces
 
 
-def matrices_of(model: Model | Mixture) -> list[Matrix]:
-    """By component and first layer, and then a mixture's amplitudes."""
+def matrices_of(module: Any) -> list[Matrix]:
+    """By component and first layer, and then a mixture's amplitudes. Other arrays count as one."""
     matrices = []
     first_leaf = 0
-    for component in model.components if isinstance(model, Mixture) else [model]:
-        layout = layout_of(component.circuit)
+    for part in jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Model)):
+        if not isinstance(part, Model):
+            matrices.append(Matrix(first_leaf, 0, 1))
+            first_leaf += 1
+            continue
+        layout = layout_of(part.circuit)
         for place in layout.places.values():
             if place.start == 0:
                 members = len(layout.stacks[place.stack].members)
                 matrices.append(Matrix(first_leaf + place.stack, place.member, members))
         first_leaf += len(layout.stacks)
-    if isinstance(model, Mixture):
-        matrices.append(Matrix(first_leaf, 0, 1))
     return matrices
 
 
-def _by_leaf(node: Any, model: Model | Mixture) -> list[Any] | None:
+def _by_leaf(node: Any, model: Any) -> list[Any] | None:
     """What the node holds for each leaf of the model, if it is such a node."""
     structure = jax.tree.structure(model)
     if isinstance(node, MatrixwiseState) and len(node.by_leaf) == structure.num_leaves:
         return node.by_leaf
-    return structure.flatten_up_to(node) if isinstance(node, type(model)) else None
+    is_alike = isinstance(node, type(model)) and jax.tree.structure(node) == structure
+    return jax.tree.leaves(node) if is_alike else None
 
 
 def _piece(array: np.ndarray, matrix: Matrix) -> np.ndarray:

@@ -5,6 +5,7 @@ are part of the format: a later release must write the same ones.
 """
 
 import hashlib
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ import msgspec
 import numpy as np
 
 from squnitary._compiler.parallel.devices import Devices, fetch
-from squnitary.models import Mixture, Model, archive, records
+from squnitary.models import Mixture, archive, records
 from squnitary.training import checkpoint_arrays, checkpoint_format_1, defaults
 from squnitary.training.history import History
+from squnitary.training.modules import count_parameters, is_circuit, parts_of
 
 FORMAT = archive.Format(header_entry="checkpoint", version=2)
 _FINGERPRINT_WEIGHTS = 64
@@ -31,27 +33,36 @@ class Position(msgspec.Struct):
     skipped: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    feed: Any = None  # the state of a source of batches
 
 
 class _Header(msgspec.Struct):
     identity: dict[str, str]
     start: list[float]  # a fingerprint of the model that `fit` was given
     position: Position
+    loss: float | None = None  # that model's, if the loss is the user's own
 
 
 class Checkpoint:
     """The file of one run.
 
     `identity` describes its settings and data, `model` is the one given, and `shapes` is the
-    training state of that model on one device.
+    training state of that model on one device. `loss` is its value under the user's own loss.
     """
 
     def __init__(
-        self, path: Path, identity: dict[str, str], model: Any, shapes: Any, devices: Devices
+        self,
+        path: Path,
+        identity: dict[str, str],
+        model: Any,
+        shapes: Any,
+        devices: Devices,
+        loss: float | None,
     ) -> None:
         self.path = path
         self._devices = devices
         self._model = model
+        self._loss = loss
         self._settings = identity
         self._shapes = jax.eval_shape(_without_keys, shapes)
         sizes = [sum(map(len, pieces)) for pieces in self._entries(self._blank_state())]
@@ -81,7 +92,7 @@ class Checkpoint:
         if self._devices.leads:
             entries = enumerate(self._entries(on_host))
             arrays = {f"state_{number}": np.concatenate(pieces) for number, pieces in entries}
-            header = msgspec.to_builtins(_Header(self._identity, self._start, position))
+            header = msgspec.to_builtins(_Header(self._identity, self._start, position, self._loss))
             archive.write(self.path, header, arrays, FORMAT)
         took = time.monotonic() - began
         self._due = began + max(defaults.CHECKPOINT_SECONDS, took / defaults.CHECKPOINT_FRACTION)
@@ -125,12 +136,15 @@ class Checkpoint:
 
     def _require_same_run(self, header: _Header, identity: dict[str, str], start: Any) -> None:
         differences = [
-            f"its {name} is {header.identity.get(name)}, not {value}"
-            for name, value in identity.items()
-            if header.identity.get(name) != value
+            f"its {name} is {header.identity.get(name, 'absent')}, not {value}"
+            for name, value in (dict.fromkeys(header.identity, "absent") | identity).items()
+            if header.identity.get(name, "absent") != value
         ]
         if not differences and not np.allclose(header.start, start, atol=1e-3):
             differences.append("it started from other weights")
+        losses = header.loss or 0, self._loss or 0
+        if not differences and not math.isclose(*losses, rel_tol=1e-4, abs_tol=1e-6):
+            differences.append(f"its loss began at {losses[0]:.6g}, not {losses[1]:.6g}")
         if differences:
             raise _AnotherRunError(
                 f"{self.path} is the checkpoint of another run: {differences[0]}. "
@@ -162,7 +176,14 @@ def _without_keys(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
 
 
-def _describe(model: Model | Mixture) -> str:
+def _describe(model: Any) -> str:
+    if not is_circuit(model):
+        parts = [
+            _describe(part) if is_circuit(part) else f"{part.dtype}{list(part.shape)}"
+            for part in parts_of(model)
+        ]
+        digest = hashlib.sha256(", ".join(parts).encode()).hexdigest()[:16]
+        return f"a module of {count_parameters(model)} parameters with hash {digest}"
     if isinstance(model, Mixture):
         return " + ".join(map(_describe, model.components))
     text = msgspec.json.encode([records.identify_circuit(model.circuit), model.unitary])
@@ -170,10 +191,12 @@ def _describe(model: Model | Mixture) -> str:
     return f"{model.num_parameters} parameters in {np.dtype(model.dtype)} with hash {digest}"
 
 
-def _weight_fingerprint(model: Model | Mixture) -> list[float]:
+def _weight_fingerprint(model: Any) -> list[float]:
     """A few weights. Unlike a hash, they still match after another machine's rounding."""
-    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model)]
+    leaves = [np.atleast_1d(leaf) for leaf in jax.tree.leaves(model)]
     matrices = checkpoint_arrays.matrices_of(model)
     chosen = matrices[:: len(matrices) // _FINGERPRINT_WEIGHTS + 1]
-    entries = [leaves[matrix.leaf][matrix.member].ravel() for matrix in chosen]
+    entries = [
+        leaves[matrix.leaf][matrix.member].ravel() for matrix in chosen if leaves[matrix.leaf].size
+    ]
     return [float(own[index].real) for own in entries for index in (0, len(own) // 2)]

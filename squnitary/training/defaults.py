@@ -1,4 +1,4 @@
-"""Every number that `fit` chooses when the caller does not."""
+"""Every number that training chooses when the caller does not."""
 
 import math
 
@@ -21,6 +21,11 @@ MAX_VALIDATION_ROWS = 5000
 # Samples of the training rows: one is scored after every epoch, one goes to `initialize`.
 SCORED_ROWS = 1024
 START_VALUES = 2**25
+SOURCE_ROWS = 4096  # of a source of batches, these come from its first rows
+MAX_EPOCH_STEPS = 10**12
+
+MINIMIZE_STEPS = 1000
+MINIMIZE_RECORDS = 100  # the most epochs in the history of `minimize`
 
 # A checkpoint waits for this long, and for long enough that saving takes this much of the time.
 CHECKPOINT_SECONDS = 1.0

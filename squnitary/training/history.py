@@ -1,9 +1,8 @@
-"""What a run of `fit` reports."""
+"""What a run of `fit` or `minimize` reports."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from squnitary.models import Mixture, Model
 from squnitary.training.scores import Score
 
 
@@ -41,7 +40,7 @@ class History:
 
     @property
     def train(self) -> list[float]:
-        """Nats per training row, by epoch."""
+        """Nats per training row, or the mean of your own loss, by epoch."""
         return [epoch.train.nats for epoch in self.epochs]
 
     @property
@@ -49,11 +48,11 @@ class History:
         """Nats per validation row, by epoch. Empty without validation."""
         return [epoch.validation.nats for epoch in self.epochs if epoch.validation]
 
-    def record(self, epoch: Epoch) -> bool:
+    def record(self, epoch: Epoch, by_train: bool = False) -> bool:
         """Add an epoch, and say whether it is the best. Without validation the latest is."""
         self.epochs.append(epoch)
-        best = self.best.validation
-        if epoch.validation is None or best is None or epoch.validation.beats(best):
+        new, best = (each.train if by_train else each.validation for each in (epoch, self.best))
+        if new is None or best is None or new.beats(best):
             self.best_epoch = len(self.epochs) - 1
         return self.best is epoch
 
@@ -69,7 +68,7 @@ class History:
 class Diverged(FloatingPointError):
     """The loss stopped being finite. `model` is the best model until then, projected."""
 
-    def __init__(self, message: str, model: Model | Mixture, history: History) -> None:
+    def __init__(self, message: str, model: Any, history: History) -> None:
         super().__init__(message, model, history)
         self.model = model
         self.history = history

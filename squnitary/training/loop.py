@@ -1,27 +1,31 @@
-"""`fit`: maximum likelihood with minibatches, validation, early stopping and checkpoints."""
+"""`fit` and `minimize`: their arguments, as a job for the one trainer."""
 
+import math
 import os
-import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from tqdm import tqdm
 
+from squnitary._checks import require_integer
+from squnitary._compiler.parallel.devices import Devices
 from squnitary._compiler.parallel.meshes import off_its_mesh, outside_any_mesh
-from squnitary.models import Mixture, Model
-from squnitary.training import defaults
-from squnitary.training.checkpoints import Checkpoint
-from squnitary.training.history import Epoch, History
+from squnitary.training import defaults, modules, sources
+from squnitary.training import progress as trainer
+from squnitary.training.by_kind import ByKind
+from squnitary.training.feeds import ArrayFeed, NoRows
+from squnitary.training.history import History
+from squnitary.training.natural import natural
+from squnitary.training.objectives import Objective, OwnLoss, negative_log_prob
 from squnitary.training.rows import Rows
-from squnitary.training.run import Run
-from squnitary.training.settings import resolve, seed_of
+from squnitary.training.run import Callback, Job
+from squnitary.training.settings import Settings, resolve, seed_of
 from squnitary.training.steps import Stepper
 
-M = TypeVar("M", Model, Mixture)
+M = TypeVar("M")
 
 
 @outside_any_mesh()
@@ -41,21 +45,29 @@ def fit(
     progress: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
+    loss: Callable[[M, Any], jax.Array] | None = None,
+    weights: Any = None,
+    validation_weights: Any = None,
+    steps_per_epoch: int | None = None,
+    callback: Callback | None = None,
 ) -> tuple[M, History]:
     """Train a model, and return the projected model that did best on validation, and the history.
 
     Args:
-        model: A `Model` or a `Mixture`. It is left as it is.
-        train: (rows, variables), possibly memory-mapped. NaN marks a missing value, and such a row
-            contributes its exact marginal likelihood.
-        validation: Rows like `train`; None to hold out a part of `train`; False for none, which
-            returns the last epoch's model.
+        model: A `Model`, a `Mixture`, or any Equinox module that holds or produces them. It is
+            left as it is.
+        train: (rows, variables), possibly memory-mapped or lazy. NaN marks a missing value, and
+            such a row contributes its exact marginal likelihood. With `loss`, any array of rows, or
+            a tuple or dictionary of such. Or an iterable of batches, such as a data loader.
+        validation: Rows like `train`; None to hold out a part of an array `train`; False for none,
+            which returns the last epoch's model.
         key: Decides the held-out rows, the order of the rows and the start.
         epochs: The length of the run and of its schedule. By default it follows the data's size.
-        batch_size: The most rows in a step.
+        batch_size: The most rows in a step. A source of batches has its own.
         learning_rate: The peak of the default schedule, or a schedule of your own.
         optimizer: "landing_pc" (the default), "landing" or "retraction" for unitary weights,
             "adam" for free ones, or an optax transformation, which gets `jax.grad`'s output as is.
+            A module's other arrays get Adam.
         clip: Bounds the gradient of a complete row of a unitary model, as in `log_prob`.
         patience: Stop after this many epochs without a better validation score. None: never.
         initialize: Whether to restart the weights from the data with `sq.initialize`. "auto" does
@@ -63,18 +75,43 @@ def fit(
         progress: Show a progress bar.
         checkpoint: A file to save the run in as it goes. If it exists, the run resumes from it.
         mesh: Devices to train on. The axis named "folds" divides the weights, others the rows.
+        loss: `loss(model, batch)` gives a number for each row, from that row alone. By default it
+            is −log p.
+        weights, validation_weights: A number of at least 0 for each row, by which its loss counts.
+        steps_per_epoch: The batches in an epoch, for a source that has no length.
+        callback: `callback(model, history)` is called after each epoch, with that epoch's projected
+            model. If it returns True, training stops.
 
     Raises:
         squnitary.training.Diverged: The loss stopped being finite. Holds the last good model.
     """
-    if not isinstance(model, Model | Mixture):
-        raise TypeError(f"fit needs a Model or a Mixture, not {type(model).__name__}.")
-    model = off_its_mesh(model)
+    trainable, fixed = modules.split_trainable(model)
+    trainable = off_its_mesh(trainable)
+    devices = Devices.of(mesh)
+    if not modules.is_circuit(model):
+        loss = loss or _default_loss(model)
+        if devices.folds > 1:
+            raise ValueError('Only a Model or a Mixture can be divided over the axis "folds".')
+    objective = Objective(None if loss is None else OwnLoss.of(loss, fixed, takes_rows=True))
     seed = seed_of(key)
-    rows, held_out = _hold_out(Rows.of(train, "train"), validation, seed)
+    held_out = _validation_rows(objective, validation, validation_weights)
+    rows = None
+    if sources.is_source(train):
+        if weights is not None:
+            raise ValueError("weights needs rows. Put a source's in its batches, and use a loss.")
+        steps_per_epoch = sources.count_batches(train, steps_per_epoch)
+    else:
+        if steps_per_epoch is not None:
+            raise ValueError("steps_per_epoch is for a source of batches. For rows use batch_size.")
+        rows = objective.rows(train, "train")
+        rows = rows if weights is None else rows.weighted(weights, "weights")
+        if validation is None:
+            count = defaults.validation_rows(len(rows))
+            held_out, rows = rows.split(count, np.random.default_rng(seed))
+        steps_per_epoch = math.ceil(len(rows) / require_integer("batch_size", batch_size))
     settings = resolve(
-        unitary=model.unitary,
-        rows=len(rows),
+        optimizers=defaults.optimizers(modules.has_unitary_weights(model)),
+        steps_per_epoch=steps_per_epoch,
         optimizer=optimizer,
         learning_rate=learning_rate,
         epochs=epochs,
@@ -84,46 +121,90 @@ def fit(
         initialize=initialize,
         seed=seed,
     )
-    stepper = Stepper(settings.optimizer, mesh, settings.clip)
-    run = Run(model, rows, held_out, settings, stepper)
-    file = None if checkpoint is None else run.checkpoint(Path(checkpoint))
-    if file and file.exists():
-        run.resume(file)
+    if rows is None:
+        feed = sources.SourceFeed(train, trainable, objective, devices)
     else:
-        run.begin()
-        if file:
-            run.save(file)
-    _train(run, settings.steps, file, progress and stepper.devices.leads)
-    return run.result()
+        feed = ArrayFeed(rows, trainable, objective, settings, devices)
+    stepper = Stepper(_optimizer(settings, model), mesh, settings.clip, objective.loss)
+    job = Job(trainable, fixed, feed, held_out or None, settings, stepper, callback)
+    return trainer.train(job, checkpoint, progress)
 
 
-def _hold_out(train: Rows, validation: Any, seed: tuple[int, ...]) -> tuple[Rows, Rows | None]:
-    if validation is False:
-        return train, None
-    if validation is not None:
-        return train, Rows.of(validation, "validation")
-    held_out, rest = train.split(defaults.validation_rows(len(train)), np.random.default_rng(seed))
-    return rest, held_out or None
+@outside_any_mesh()
+def minimize(
+    model: M,
+    loss: Callable[[M], jax.Array],
+    *,
+    steps: int = defaults.MINIMIZE_STEPS,
+    optimizer: str | optax.GradientTransformation | None = None,
+    learning_rate: float | optax.Schedule | None = None,
+    progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
+) -> tuple[M, History]:
+    """Minimise any function of a model. Return the projected model of least loss, and the history.
+
+    The history has up to 100 epochs of equally many steps, and `history.train` their losses.
+
+    Args:
+        model: As in `fit`.
+        loss: Gives a real scalar, and can be jitted and differentiated.
+        steps: The length of the run.
+        optimizer: "natural", the natural gradient with L-BFGS, or as in `fit`. It is the default
+            for a unitary model or mixture, unless there is a `learning_rate`, which it has no use
+            for.
+        learning_rate, progress, checkpoint, callback: As in `fit`.
+
+    Raises:
+        squnitary.training.Diverged: The loss stopped being finite. Holds the last good model.
+    """
+    trainable, fixed = modules.split_trainable(model)
+    trainable = off_its_mesh(trainable)
+    feed = NoRows(require_integer("steps", steps, 0))
+    names = defaults.optimizers(modules.has_unitary_weights(model))
+    if modules.is_circuit(model) and modules.has_unitary_weights(model):
+        names = ("natural", *names) if learning_rate is None else (*names, "natural")
+    settings = resolve(
+        optimizers=names,
+        steps_per_epoch=feed.steps_per_epoch,
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        epochs=math.ceil(steps / feed.steps_per_epoch),
+        most_steps=steps,
+    )
+    if settings.optimizer == "natural":  # its steps stay on the manifold, so it must start there
+        trainable = trainable.project()
+    own_loss = OwnLoss.of(loss, fixed, takes_rows=False)
+    stepper = Stepper(_optimizer(settings, model), loss=own_loss)
+    job = Job(trainable, fixed, feed, None, settings, stepper, callback)
+    return trainer.train(job, checkpoint, progress)
 
 
-def _train(run: Run, steps: int, checkpoint: Checkpoint | None, progress: bool) -> None:
-    position = run.position
-    interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30  # spare log files
-    with tqdm(
-        total=steps, initial=position.step, unit="step", disable=not progress, mininterval=interval
-    ) as bar:
-        for _ in run.dispatches():
-            if checkpoint and checkpoint.is_due():
-                run.save(checkpoint)
-            bar.set_description(f"epoch {len(position.history.epochs) - 1}", refresh=False)
-            bar.set_postfix_str(_summary(position.history.epochs[-1]), refresh=False)
-            bar.update(position.step - bar.n)
-    if checkpoint:
-        run.save(checkpoint)
+def _default_loss(module: Any) -> Any:
+    if not hasattr(module, "log_prob"):
+        raise TypeError(
+            f"fit needs a Model or a Mixture, a module with a log_prob method, or a loss; this "
+            f"{type(module).__name__} came with none."
+        )
+    return negative_log_prob
 
 
-def _summary(epoch: Epoch) -> str:
-    text = f"bits/dim: train {epoch.train.bits_per_dimension:.4f}"
-    if epoch.validation:
-        text += f", validation {epoch.validation.bits_per_dimension:.4f}"
-    return text
+def _validation_rows(objective: Objective, validation: Any, weights: Any) -> Rows | None:
+    """Those that the caller gave."""
+    if validation is None or validation is False:
+        if weights is not None:
+            raise ValueError("validation_weights needs validation rows of your own.")
+        return None
+    if sources.is_source(validation):
+        rows = sources.read_whole(validation, objective, "validation")
+    else:
+        rows = objective.rows(validation, "validation")
+    return rows if weights is None else rows.weighted(weights, "validation_weights")
+
+
+def _optimizer(settings: Settings, model: Any) -> Any:
+    if settings.optimizer == "natural":
+        return natural
+    if isinstance(settings.optimizer, str) and not modules.is_circuit(model):
+        return ByKind(settings.optimizer)
+    return settings.optimizer

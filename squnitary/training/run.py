@@ -2,58 +2,73 @@
 
 import math
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from squnitary.training import defaults
-from squnitary.training.batches import Batches
 from squnitary.training.checkpoints import Checkpoint, Position
+from squnitary.training.feeds import ArrayFeed, Feed, NoRows
 from squnitary.training.history import Diverged, Epoch, History
-from squnitary.training.rows import Rows, stratify
-from squnitary.training.scores import Score, projected, real_dtype, score_strata
+from squnitary.training.modules import is_circuit, real_dtype
+from squnitary.training.objectives import Objective
+from squnitary.training.rows import Rows
+from squnitary.training.scores import Score, projected
 from squnitary.training.settings import Settings
 from squnitary.training.start import initialize
 from squnitary.training.steppers import select_stepper
 from squnitary.training.steps import Stepper
 
+Callback = Callable[[Any, History], Any]
+
+
+class Job(NamedTuple):
+    """What to train, on what, and how."""
+
+    model: Any  # the arrays that are trained
+    fixed: Any  # the rest of the user's module
+    feed: Feed
+    validation: Rows | None
+    settings: Settings
+    stepper: Stepper
+    callback: Callback | None
+
 
 class Run:
     """Call `begin` or `resume`, then exhaust `dispatches`. The state can be saved between any."""
 
-    def __init__(
-        self, model: Any, train: Rows, validation: Rows | None, settings: Settings, stepper: Stepper
-    ) -> None:
+    def __init__(self, job: Job) -> None:
         self._clock = time.monotonic(), time.process_time()
-        self._given = model
-        self._train = train
-        self._held_out = validation
-        self._settings = settings
-        self._stepper = stepper
-        self._devices = stepper.devices
-        self._batches = Batches(
-            stratify(train, model),
-            settings.batch_size,
-            parameters=model.num_parameters,
-            devices=self._devices.rows,
-            dtype=real_dtype(model),
-        )
-        self._steps = select_stepper(stepper, model, *self._batches.sizes)
-        self._sample = stratify(train.sample(defaults.SCORED_ROWS, settings.rng("sample")), model)
-        self._validation = None if validation is None else stratify(validation, model)
+        self._job = job
+        self._devices = job.stepper.devices
+        self._objective = Objective(job.stepper.loss)
+        self._is_stopped = False
+        self._select_stepper()
+        sample = job.feed.sample(defaults.SCORED_ROWS, job.settings.rng("sample"))
+        self._sample = self._objective.stratify(sample, job.model)
+        self._validation = job.validation and self._objective.stratify(job.validation, job.model)
 
     def checkpoint(self, path: Path) -> Checkpoint:
+        job = self._job
         identity = {
-            "training data": self._train.digest(),
-            "validation data": "absent" if self._held_out is None else self._held_out.digest(),
-            **self._settings.describe(),
+            "training data": job.feed.describe(),
+            "validation data": "absent" if job.validation is None else job.validation.digest(),
+            **job.settings.describe(),
         }
-        moments = jax.eval_shape(self._stepper.transformation().init, self._given)
-        shapes = (self._given, moments), self._given
-        return Checkpoint(path, identity, self._given, shapes, self._devices)
+        if not isinstance(job.feed, ArrayFeed):  # there it follows from the rows
+            identity = {"number of steps": str(job.settings.steps), **identity}
+        loss = None
+        if job.stepper.loss is not None:
+            identity["loss"] = "your own"
+            loss = self._sample_score(job.model).nats  # a function is known only by its values
+        moments = jax.eval_shape(job.stepper.transformation().init, job.model)
+        shapes = (job.model, moments), job.model
+        return Checkpoint(path, identity, job.model, shapes, self._devices, loss)
 
     def begin(self) -> None:
         """Choose the start, and score it as epoch 0."""
@@ -63,80 +78,129 @@ class Run:
         self._close_epoch()
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        fresh = self._stepper.begin(self._given)
+        fresh = self._job.stepper.begin(self._job.model)
         self.position, (whole, self._best) = checkpoint.load((fresh, fresh[0]))
+        self._job.feed.restore(self.position.feed)
+        self._select_stepper()
         self._state = self._steps.resume(whole)
 
     def save(self, checkpoint: Checkpoint) -> None:
         self._add_elapsed_time()
+        self.position.feed = self._job.feed.state()
         checkpoint.save(self.position, (self._steps.whole(self._state), self._best))
 
     def result(self) -> tuple[Any, History]:
-        return self._devices.take_model(self._best, self._given), self.position.history
+        return self._for_the_user(self._best), self.position.history
 
     def dispatches(self) -> Iterator[None]:
         """Train to the end, pausing after each dispatch."""
-        batches = self._batches
+        feed = self._job.feed
+        settings = self._job.settings
         position = self.position
-        while position.step < self._settings.steps and not self._out_of_patience():
-            epoch, first = divmod(position.step, batches.steps)
-            shuffled = batches.shuffle(self._settings.rng("order", epoch))
-            for start in range(first, batches.steps, batches.per_dispatch):
-                steps = range(start, min(start + batches.per_dispatch, batches.steps))
-                self._dispatch(shuffled, steps)
-                if steps.stop == batches.steps:
-                    self._close_epoch()
-                yield
+        while position.step < settings.steps and not self._must_stop():
+            epoch, first = divmod(position.step, settings.steps_per_epoch)
+            last = min(settings.steps_per_epoch, first + settings.steps - position.step)
+            steps = range(first, min(first + feed.per_dispatch, last))
+            batches, count = feed.read(epoch, steps)
+            if count:
+                self._dispatch(batches, count)
+            if count < len(steps):
+                self._stop_for_lack_of_batches()
+            if first + count == last or (self._is_stopped and first + count):
+                self._close_epoch()
+            yield
 
-    def _out_of_patience(self) -> bool:
+    def _must_stop(self) -> bool:
         history = self.position.history
-        patience = self._settings.patience
-        return patience is not None and len(history.epochs) - 1 - history.best_epoch >= patience
+        patience = self._job.settings.patience
+        waited = len(history.epochs) - 1 - history.best_epoch
+        return self._is_stopped or (patience is not None and waited >= patience)
+
+    def _stop_for_lack_of_batches(self) -> None:
+        self._is_stopped = True
+        warnings.warn(
+            f"The source ended after {self.position.step:,} of {self._job.settings.steps:,} steps "
+            "and cannot be started again, so training stops early. Pass a loader, not its "
+            "iterator, or lower epochs.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def _select_stepper(self) -> None:
+        self._sizes = list(self._job.feed.sizes)
+        self._steps = select_stepper(self._job.stepper, self._job.model, *self._sizes)
 
     def _choose_start(self) -> tuple[Literal["given", "initialized"], Any]:
-        given = self._given
-        rng = self._settings.rng("start")
-        if not self._settings.initialize:
+        given = self._job.model
+        settings = self._job.settings
+        if not settings.initialize:
             return "given", given
-        rows = self._train.sample(max(1, defaults.START_VALUES // given.num_variables), rng)
-        restarted = initialize(given, rows.read(), key=jax.random.key(rng.integers(2**31)))
-        is_auto = self._settings.initialize == "auto"
+        is_auto = settings.initialize == "auto"
+        try:
+            restarted = self._restarted(settings.rng("start"))
+        except ValueError:
+            if is_auto and self._objective.loss is not None:  # its data need not be the model's
+                return "given", given
+            raise
         if is_auto and self._sample_score(given).beats(self._sample_score(restarted)):
             return "given", given
         return "initialized", restarted
 
+    def _restarted(self, rng: np.random.Generator) -> Any:
+        given = self._job.model
+        row = self._sample.complete.source
+        if not is_circuit(given) or not hasattr(row, "shape"):
+            raise ValueError(
+                "initialize=True needs a Model or a Mixture, and one array of its rows. Start the "
+                "circuits in a module yourself, with sq.initialize."
+            )
+        rows = self._job.feed.sample(max(1, defaults.START_VALUES // given.num_variables), rng)
+        key = jax.random.key(rng.integers(2**31))
+        return initialize(given, rows.read(), key=key, weights=rows.counted)
+
     def _sample_score(self, model: Any) -> Score:
         model = projected(self._devices, self._devices.put_model(model))
-        return score_strata(model, self._sample, self._devices)
+        return self._objective.score(model, self._sample, self._devices)
 
-    def _dispatch(self, shuffled: list[Rows], steps: range) -> None:
+    def _dispatch(self, batches: list[Any], count: int) -> None:
+        job = self._job
         position = self.position
-        complete, incomplete = self._batches.read(shuffled, steps)
-        rates = np.zeros(self._batches.per_dispatch, real_dtype(self._given))
-        rates[: len(steps)] = self._settings.rates(position.step + np.arange(len(steps)))
-        self._state, losses, skipped = self._steps.run(
-            self._state, complete, incomplete, rates, len(steps)
-        )
+        if self._sizes != job.feed.sizes:
+            whole = self._steps.whole(self._state)
+            self._select_stepper()
+            self._state = self._steps.resume(whole)
+        rates = np.zeros(job.feed.per_dispatch, real_dtype(job.model))
+        rates[:count] = job.settings.rates(position.step + np.arange(count))
+        self._state, losses, skipped = self._steps.run(self._state, *batches, rates, count)
         for offset, loss in enumerate(np.asarray(losses)):
             if not math.isfinite(loss):
                 self._diverge(f"The loss is {loss} at step {position.step + offset + 1}.")
-        position.step += len(steps)
+        position.step += count
         position.skipped += int(np.asarray(skipped).sum())
 
     def _close_epoch(self) -> None:
         position = self.position
         devices = self._devices
         model = projected(devices, self._steps.model(self._state))
-        train = score_strata(model, self._sample, devices)
-        validation = score_strata(model, self._validation, devices) if self._validation else None
+        train = self._objective.score(model, self._sample, devices)
+        validation = None
+        if self._validation:
+            validation = self._objective.score(model, self._validation, devices)
         if not math.isfinite(train.nats):
             self._diverge(f"The loss is {train.nats} after step {position.step}.")
         self._add_elapsed_time()
         times = position.seconds, position.cpu_seconds
         epoch = Epoch(position.step, train, validation, position.skipped, *times)
-        if position.history.record(epoch):
+        # Without rows nothing can be overfitted, so the lowest loss is the best.
+        if position.history.record(epoch, by_train=isinstance(self._job.feed, NoRows)):
             self._best = model
         position.skipped = 0
+        if self._job.callback is not None and position.step:
+            is_done = self._job.callback(self._for_the_user(model), position.history)
+            self._is_stopped |= devices.agree(bool(is_done))
+
+    def _for_the_user(self, model: Any) -> Any:
+        return eqx.combine(self._devices.take_model(model, self._job.model), self._job.fixed)
 
     def _add_elapsed_time(self) -> None:
         before = self._clock
@@ -145,6 +209,8 @@ class Run:
         self.position.cpu_seconds += self._clock[1] - before[1]
 
     def _diverge(self, finding: str) -> NoReturn:
+        if not self.position.history.epochs and self._objective.loss is not None:
+            raise ValueError(f"The starting model's loss is not finite. {finding}")
         if not self.position.history.epochs:
             raise ValueError(
                 "The starting model gives no training row a finite likelihood. Check that the "

@@ -16,6 +16,7 @@ from squnitary._compiler.parallel.meshes import off_its_mesh, outside_any_mesh
 from squnitary._compiler.queries.loss import loss_sums
 from squnitary.models import Mixture, Model, watch
 from squnitary.training.batches import Batch, fill, round_up
+from squnitary.training.modules import is_circuit, project_circuits, real_dtype
 from squnitary.training.rows import Rows, Strata, stratify
 
 BLOCK_ROWS = 256
@@ -26,12 +27,14 @@ class Score:
     """A negative log-likelihood of `total` nats for `rows` rows with `values` observed values.
 
     `impossible` counts further rows, which have probability zero and are in none of the figures.
+    Unless `is_likelihood`, `total` is of a loss of your own, and `nats` is that loss's mean.
     """
 
     total: float
     rows: int
     values: int
     impossible: int
+    is_likelihood: bool = True
 
     @property
     def nats(self) -> float:
@@ -40,7 +43,9 @@ class Score:
 
     @property
     def bits_per_dimension(self) -> float:
-        """Per observed value."""
+        """Per observed value. It is NaN for a loss of your own."""
+        if not self.is_likelihood:
+            return math.nan
         return self.total / max(self.values, 1) / math.log(2) if self.rows else math.inf
 
     def beats(self, other: "Score") -> bool:
@@ -48,6 +53,8 @@ class Score:
         return (self.impossible, self.nats) < (other.impossible, other.nats)
 
     def __repr__(self) -> str:
+        if not self.is_likelihood:
+            return f"loss {self.nats:.10g}"
         text = f"{self.bits_per_dimension:.4f} bits per dimension, {self.nats:.3f} nats per row"
         if self.impossible:
             text += f", leaving out {self.impossible} rows of probability zero"
@@ -72,46 +79,45 @@ def score(model: Model | Mixture, data: Any, *, mesh: Mesh | None = None) -> Sco
     return score_strata(projected(devices, devices.put_model(model)), strata, devices)
 
 
-def score_strata(model: Model | Mixture, strata: Strata, devices: Devices) -> Score:
+def score_strata(model: Any, strata: Strata, devices: Devices, loss: Any = None) -> Score:
     """As `score`, for checked rows and a model that is already projected and on the devices."""
     sums = np.zeros(4)
-    watched = watch.is_needed(model, model._circuits)
+    # A module may produce weights, of which nothing is known here.
+    watched = not is_circuit(model) or watch.is_needed(model, model._circuits)
+    dtype = real_dtype(model) if loss is None else None
     for rows, has_holes in [(strata.complete, False), (strata.incomplete, True)]:
 
         def block_sums(block: Rows, has_holes: bool = has_holes) -> Any:
             size = round_up(BLOCK_ROWS, devices.rows)
-            batch = fill([block], 1, size, block[:1], real_dtype(model))
+            batch = fill([block], 1, size, block[:1], dtype)
             batch = devices.put_rows(batch)
-            return jax.device_get(_sums(devices, has_holes, watched, model, batch))
+            return jax.device_get(_sums(devices, has_holes, watched, loss, model, batch))
 
         threads = cores.available_cores() if devices.mesh is None else 1
         for each in cores.in_threads(block_sums, rows.blocks(BLOCK_ROWS), threads):
             sums += each
-    return Score(float(sums[0]), *map(int, sums[1:]))
-
-
-def real_dtype(model: Model | Mixture) -> np.dtype:
-    return np.finfo(jax.tree.leaves(model)[0].dtype).dtype
+    return Score(float(sums[0]), *map(round, sums[1:]), is_likelihood=loss is None)
 
 
 @partial(jax.jit, static_argnums=0)
 def projected(devices: Devices, model: Any) -> Any:
     """The normalised model, in memory of its own: training goes on to overwrite the original."""
-    return devices.constrain(jax.tree.map(jnp.copy, model.project()), model)
+    return devices.constrain(jax.tree.map(jnp.copy, project_circuits(model)), model)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _sums(
-    devices: Devices, has_holes: bool, watched: bool, model: Any, batch: Batch
+    devices: Devices, has_holes: bool, watched: bool, loss: Any, model: Any, batch: Batch
 ) -> tuple[jax.Array, ...]:
     """The fields of a `Score`."""
-    x = batch.x[0]
-    counted = batch.counted[0]
+    x, counted = jax.tree.map(lambda array: array[0], batch)
     with watch.decided(watched):
-        if has_holes:
+        if loss is not None:
+            log_p = -devices.on_own_rows(loss, model, x)
+        elif has_holes:
             log_p = devices.on_own_rows(type(model).log_marginal, model, x)
         else:
             log_p = model.log_prob(x)
     total, possible, impossible = loss_sums(log_p, counted)
-    is_scored = (counted & ~jnp.isneginf(log_p))[:, None] & ~jnp.isnan(x)
-    return total, possible, is_scored.sum(), impossible
+    observed = (~jnp.isnan(x)).sum(1) if loss is None else 0
+    return total, possible, (counted * ~jnp.isneginf(log_p) * observed).sum(), impossible

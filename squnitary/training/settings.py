@@ -24,10 +24,7 @@ class Settings:
     patience: int | None
     initialize: bool | Literal["auto"]
     seed: tuple[int, ...]
-
-    @property
-    def steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+    steps: int  # in all; the last epoch may be short
 
     def rates(self, steps: np.ndarray) -> np.ndarray:
         """The learning rate at each of these steps."""
@@ -63,20 +60,20 @@ def seed_of(key: jax.Array | None) -> tuple[int, ...]:
 
 def resolve(
     *,
-    unitary: bool,
-    rows: int,
+    optimizers: tuple[str, ...],
+    steps_per_epoch: int,
     optimizer: Any,
     learning_rate: Any,
     epochs: int | None,
-    batch_size: int,
-    clip: float | None,
-    patience: int | None,
-    initialize: Any,
-    seed: tuple[int, ...],
+    batch_size: int = 1,
+    clip: float | None = None,
+    patience: int | None = None,
+    initialize: Any = False,
+    seed: tuple[int, ...] = (),
+    most_steps: float = math.inf,
 ) -> Settings:
-    """Check the options of `fit`, and fill in the defaults for this many training rows."""
+    """Check the options of `fit`, and fill in the defaults. The first of `optimizers` is one."""
     require_integer("batch_size", batch_size, 1)
-    steps_per_epoch = math.ceil(rows / batch_size)
     epochs = defaults.epochs(steps_per_epoch) if epochs is None else epochs
     require_integer("epochs", epochs, 0)
     if patience is not None:
@@ -85,21 +82,31 @@ def resolve(
         raise ValueError(f"clip must be a number of at least 1, or None, not {clip!r}.")
     if initialize not in (True, False, "auto"):
         raise ValueError(f"initialize must be True, False or 'auto', not {initialize!r}.")
-    optimizer = _optimizer(optimizer, unitary)
+    optimizer = _optimizer(optimizer, optimizers)
+    steps = int(min(epochs * steps_per_epoch, most_steps))
     rate = _learning_rate(learning_rate, optimizer)
     return Settings(
-        optimizer, rate, epochs, batch_size, steps_per_epoch, clip, patience, initialize, seed
+        optimizer,
+        rate,
+        epochs,
+        batch_size,
+        steps_per_epoch,
+        clip,
+        patience,
+        initialize,
+        seed,
+        steps,
     )
 
 
-def _optimizer(optimizer: Any, unitary: bool) -> str | optax.GradientTransformation:
-    names = defaults.optimizers(unitary)
+def _optimizer(optimizer: Any, names: tuple[str, ...]) -> str | optax.GradientTransformation:
     if optimizer is None:
         return names[0]
     if isinstance(optimizer, optax.GradientTransformation) or optimizer in names:
         return optimizer
+    kind = "free" if "adam" in names else "unitary"
     raise ValueError(
-        f"optimizer {optimizer!r} cannot train {'unitary' if unitary else 'free'} weights. "
+        f"optimizer {optimizer!r} cannot train {kind} weights here. "
         f"Use {' or '.join(map(repr, names))}, or an optax transformation."
     )
 
@@ -110,6 +117,10 @@ def _learning_rate(rate: Any, optimizer: Any) -> Any:
             raise ValueError(
                 "An optax transformation has its own learning rate. Leave learning_rate out."
             )
+        return 0.0
+    if optimizer == "natural":
+        if rate is not None:
+            raise ValueError('"natural" searches for its own steps. Leave learning_rate out.')
         return 0.0
     if rate is None:
         return defaults.LEARNING_RATES[optimizer]

@@ -20,6 +20,7 @@ from squnitary.models import Mixture, Model
 from squnitary.models.compiler import generator_of
 from squnitary.optim.stiefel import orthonormalize
 from squnitary.training.clusters import k_means
+from squnitary.training.rows import Rows
 from squnitary.training.smoothing import smooth_functions
 
 M = TypeVar("M", Model, Mixture)
@@ -33,13 +34,14 @@ SPECTRAL_ROWS = 4096
 SPECTRAL_VALUES = 2**27  # rows × the widths of all layers
 
 
-def initialize(model: M, data: Any, *, key: jax.Array | None = None) -> M:
+def initialize(model: M, data: Any, *, key: jax.Array | None = None, weights: Any = None) -> M:
     """The same circuit, with weights that start from the data.
 
     Args:
         model: a `Model`, or a `Mixture`, whose components each start from a cluster of the rows.
         data: (rows, variables). NaN marks a missing value.
         key: seeds the noise and the clusters; by default `jax.random.key(0)`.
+        weights: how much each row counts, as in `fit`.
 
     Raises:
         ValueError: for a bad value, as a query would.
@@ -47,10 +49,15 @@ def initialize(model: M, data: Any, *, key: jax.Array | None = None) -> M:
     model.validate(data)
     rows = np.atleast_2d(data)
     rng = generator_of(key)
+    counted = np.ones(len(rows))
+    if weights is not None:
+        weighted = Rows.of(rows, "data").weighted(weights, "weights")
+        rows = rows if len(weighted) == len(rows) else weighted.read()
+        counted = weighted.counted
     if isinstance(model, Model):
-        return _start(model, rows, np.ones(len(rows)), rng)
+        return _start(model, rows, counted, rng)
     count = len(model.components)
-    members = k_means(_standardised(rows), count, rng) + OTHER_CLUSTERS / count
+    members = (k_means(_standardised(rows), count, rng) + OTHER_CLUSTERS / count) * counted
     pairs = zip(model.components, members, strict=True)
     components = [_start(component, rows, row_weights, rng) for component, row_weights in pairs]
     return Mixture(components, members.sum(1) + 1)

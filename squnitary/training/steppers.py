@@ -26,6 +26,7 @@ from squnitary._compiler.parallel.rows import MIN_ROWS
 from squnitary.optim.matrixwise import Matrixwise, MatrixwiseState
 from squnitary.training import steps
 from squnitary.training.batches import Batch, round_up
+from squnitary.training.modules import count_parameters
 from squnitary.training.steps import State, Stepper
 
 MIN_WORK = 1 << 22  # for a thread, in rows times weights: a few milliseconds of a gradient
@@ -43,10 +44,11 @@ def _gradient(stepper: Stepper, model: Any, rows: Any, spent: Any) -> Any:
 
 def select_stepper(stepper: Stepper, model: Any, complete: int, incomplete: int) -> Any:
     """What takes the steps soonest, for batches with these numbers of rows."""
-    divided = _divide(stepper, model, complete + incomplete, bool(incomplete))
-    if divided is not None:
-        return ByForests(stepper, model, divided)
-    work = (complete + _HOLE_WORK * incomplete) * model.num_parameters
+    if stepper.loss is None:
+        divided = _divide(stepper, model, complete + incomplete, bool(incomplete))
+        if divided is not None:
+            return ByForests(stepper, model, divided)
+    work = (complete + _HOLE_WORK * incomplete) * count_parameters(model)
     threads = min(cores.available_cores(), (complete + incomplete) // MIN_ROWS, work // MIN_WORK)
     if stepper.mesh is None and threads > 1:
         return ByRows(stepper, threads)
@@ -107,10 +109,11 @@ class ByRows(SingleProgram):
 
     def _part(self, batch: Batch, number: int) -> Batch:
         """Parts of one size share a compilation, so the last is filled with uncounted rows."""
-        rows = len(batch.x)
+        rows = len(batch.counted)
         size = round_up(-(-rows // self._threads), 1)
         index = np.arange(number * size, (number + 1) * size)
-        return Batch(batch.x[index % rows], batch.counted[index % rows] & (index < rows))
+        x, counted = jax.tree.map(lambda array: array[index % rows], batch)
+        return Batch(x, counted * (index < rows))
 
 
 class ByForests:

@@ -44,12 +44,13 @@ class Stepper:
     Attributes:
         optimizer: a name that `fit` takes; a function from a schedule to an optimiser, such as
             `sq.landing`; or an optax transformation, which has its own learning rate.
-        mesh, clip: as in `fit`.
+        mesh, clip, loss: as in `fit`. With a loss, all rows are passed as the complete ones.
     """
 
     optimizer: str | Factory | optax.GradientTransformation
     mesh: Mesh | None = None
     clip: float | None = defaults.CLIP
+    loss: Callable[[Any, Any], jax.Array] | None = None
 
     @property
     def devices(self) -> Devices:
@@ -118,7 +119,7 @@ def gradient(stepper: Stepper, model: Any, rows: StepRows) -> tuple[Any, LossSum
     """The gradient of some rows' mean loss, and their sums."""
 
     def mean(model: Any) -> tuple[jax.Array, LossSums]:
-        sums = _sums(stepper, model, rows, stepper.clip if model.unitary else None)
+        sums = _sums(stepper, model, rows, stepper.clip)
         return sums.mean, sums
 
     grads, sums = jax.grad(mean, has_aux=True)(model)
@@ -137,7 +138,8 @@ def apply_update(
         "grad": grads,
         "value_fn": lambda m: _sums(stepper, m, rows, None).mean,
     }
-    updates, moments = stepper.transformation(rate).update(grads, moments, model, **extra)
+    with watch.decided(False):  # an optimiser may query the model too
+        updates, moments = stepper.transformation(rate).update(grads, moments, model, **extra)
     return stepper.devices.constrain((optax.apply_updates(model, updates), moments), model), sums
 
 
@@ -152,8 +154,12 @@ def _begin(stepper: Stepper, model: Any) -> State:
 @watch.decided(False)  # a step leaves no weight zero, and the scores of `fit` do watch
 def _sums(stepper: Stepper, model: Any, rows: StepRows, clip: float | None) -> LossSums:
     complete, incomplete = rows
+    if stepper.loss is not None and complete is not None:
+        losses = stepper.devices.on_own_rows(stepper.loss, model, complete.x)
+        return loss_sums(-losses, complete.counted)
     parts = []
     if complete is not None:
+        clip = clip if model.unitary else None
         parts.append(loss_sums(model.log_prob(complete.x, clip=clip), complete.counted))
     if incomplete is not None:
         logs = stepper.devices.on_own_rows(type(model).log_marginal, model, incomplete.x)

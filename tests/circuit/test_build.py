@@ -155,3 +155,11 @@ def test_a_circuit_prints_a_line_for_each_layer_until_it_is_huge():
         "3 = sum 2 width 1 weight 1×4 variables 0-1",
     ]
     assert "… 238 more …" in str(build(regions.chain(100), BITS, width=4))
+
+
+def test_each_variable_may_have_an_input_width_of_its_own():
+    graph = sq.regions.from_nested(({0, 2}, 1))
+    circuit = sq.circuit.build(graph, sq.Categorical(10), width=4, input_width=[2, 10, 12])
+    assert [circuit.widths[layer] for [layer] in circuit.input_layers] == [2, 10, 10]
+    with pytest.raises(ValueError, match="3 variables but input_width has 2"):
+        sq.circuit.build(graph, sq.Categorical(10), width=4, input_width=[2, 2])

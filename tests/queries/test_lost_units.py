@@ -82,9 +82,9 @@ def test_a_value_left_out_is_weighed_against_the_class_that_it_rules_out():
 
 def test_complete_rows_and_their_gradient_under_a_trace_in_double_precision(x64):
     model = two_classes(510, label_first=False, dtype="complex128")
-    bits = np.array([runs(400, 110), runs(*[1] * 510)])
-    x = np.column_stack([bits, [1, 0]])
-    expected = log_joint(bits)[[0, 1], [1, 0]]
+    bits = np.array([runs(0, 400, 110), runs(*[1] * 510)])
+    x = np.column_stack([bits, [0, 0]])
+    expected = log_joint(bits)[:, 0]
 
     def total(m):
         logs = jax.vmap(m.log_prob)(x)

@@ -93,3 +93,20 @@ def test_poon_domingos_has_every_rectangle_and_every_cut():
 def test_bad_sizes_are_refused(make, arguments, message):
     with pytest.raises(ValueError, match=message):
         make(*arguments)
+
+
+def test_graphs_are_parts_of_a_nested_tree_and_take_the_unused_numbers():
+    image = regions.multi_split(2, 2)
+    graph = regions.from_nested((1, (image, image), regions.chain(1)))
+    scopes = {graph.scope(region) for region in range(len(graph.regions))}
+    assert {(1,), (0, 2, 3, 4), (0, 2), (0, 3), (5, 6, 7, 8), (5, 7), (9,)} <= scopes
+    assert graph.num_variables == 10 and regions.from_nested(image) == image
+
+
+@pytest.mark.parametrize("name", ["quad_tree", "multi_split", "quad_graph", "poon_domingos"])
+def test_a_pixel_keeps_its_channels_together(name):
+    grey = getattr(regions, name)(2, 3)
+    colour = getattr(regions, name)(2, 3, channels=3)
+    numbers = np.arange(18).reshape(6, 3)
+    for region in range(len(grey.regions)):
+        assert colour.scope(region) == tuple(numbers[list(grey.scope(region))].ravel())

@@ -7,6 +7,9 @@
     normalised     both at once, to train free weights
     marginals      for each row and node a vector, a matrix or nothing, as its mask asks
     environments   marginals, with a backward pass that finds each variable's distribution
+    unit_scaled    an exponent for each unit, for the rows that `doubt` has marked
+    expectations   ∫ ℓ O ℓ† for each part O of an operator
+    overlaps       ∫ ℓ ℓ′† for two models
 
 `sampler` runs the instruction tape.
 """

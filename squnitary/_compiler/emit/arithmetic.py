@@ -177,7 +177,7 @@ class NodeArithmetic(Arithmetic):
         _, pull_back = jax.vjp(value, *self._fetch(step, weight, given, slots))
         gradient, to_operands = pull_back(self.limit(cotangent, state.root))
         if isinstance(step.stage.shape, InputShape):
-            return gradient, add_to_evidence(state, step, to_operands)
+            return gradient, add_to_evidence(state, step, given, to_operands)
 
         # The gradient reads every operand, so it must be complete before they are overwritten.
         wait = _xla.zero_depending_on(gradient, step.on_cpu) if in_place else 0
@@ -217,11 +217,11 @@ def split_terms(weight: Array, shape: SumShape) -> list[tuple[Term, Array]]:
     return list(zip(shape.terms, parts, strict=True))
 
 
-def add_to_evidence(state: Backward, step: Step, to_evidence: Evidence) -> Backward:
+def add_to_evidence(state: Backward, step: Step, given: Given, to_evidence: Evidence) -> Backward:
     """The state, with the cotangent of the evidence that a step of inputs read."""
     if state.to_given is None:
         return state
-    total = state.to_given.evidence.plus(step.lanes.variable, to_evidence)
+    total = given.evidence.add_to(state.to_given.evidence, step.lanes.variable, to_evidence)
     return state._replace(to_given=state.to_given._replace(evidence=total))
 
 

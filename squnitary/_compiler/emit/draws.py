@@ -6,7 +6,13 @@ from jax import Array
 
 from squnitary import _planar
 from squnitary._compiler.emit import inverse, matrices
-from squnitary._compiler.emit.evidence import Evidence, grid, scaled_quadrature
+from squnitary._compiler.emit.evidence import (
+    Evidence,
+    as_matrices,
+    grid,
+    scaled_quadrature,
+    transformed,
+)
 from squnitary._compiler.emit.scaled import Scaled, common_exponent, power_of_two
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.nodes import Term, is_one_hot
@@ -16,6 +22,14 @@ from squnitary.bases import Basis
 def pull(weight: Array, v: Array) -> Array:
     """Wᵀv."""
     return _planar.product(_planar.split(weight.mT), v)
+
+
+def measured(basis: Basis, coefficients: Array, known: Evidence) -> Array:
+    """√O c: the variable's amplitude once its operator O, if it has one, has been measured."""
+    if known.roots is None:
+        return coefficients
+    by_row = transformed(_planar.join(coefficients)[0].T, as_matrices(known.roots, basis).mT)
+    return _planar.split(by_row.T[None])
 
 
 def value(basis: Basis, coefficients: Array, known: Evidence, level: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary import _planar
+from squnitary import _planar, _xla
 from squnitary._compiler.emit.scaled import power_of_two
 from squnitary._compiler.emit.steps import add, take
 from squnitary.bases import Basis, Continuous, Discrete
@@ -17,26 +17,54 @@ class Evidence(NamedTuple):
     """Arrays of shape (variables, rows), or the part of them that some lanes read.
 
     `values` is NaN where a variable is missing. A missing variable is integrated from `lower` to
-    `upper`, and a discrete one over the states where `allowed` (variables, states, 1) is not zero.
-    Bounds that all rows share have one row.
+    `upper`, and a discrete one with the weights `allowed`. One that has an operator O contributes
+    ⟨O⟩ instead. Whatever all rows share has one row.
+
+    Few variables have weights or operators, so those are tables with an entry for each that does,
+    until `of` looks them up.
     """
 
     values: Array
     lower: Array | None = None
     upper: Array | None = None
-    allowed: Array | None = None
+    allowed: Array | None = None  # (entries, states, rows)
+    allowed_at: Array | None = None  # (variables, 1); entry 0 allows everything
+    operators: Array | None = None  # (entries, parts, size, size, rows)
+    operators_at: Array | None = None  # (variables, 1); 0 where there is none
+    roots: Array | None = None  # √O, for the sampler: the functions φ become √Oᵀ φ
 
     @property
     def restricts(self) -> bool:
-        return self.lower is not None or self.allowed is not None
+        return any(each is not None for each in (self.lower, self.allowed, self.operators))
 
     def of(self, variables: Any) -> "Evidence":
         """The part about some variables, or about one."""
-        return take(self, variables)
+        part = take(Evidence(self.values, self.lower, self.upper), variables)
+        if self.allowed is not None:
+            part = part._replace(allowed=take(self.allowed, _entries(self.allowed_at, variables)))
+        if self.operators_at is not None:
+            entries = _entries(self.operators_at, variables)
+            operators, roots = take((self.operators, self.roots), entries)
+            # A float, so that all of the part can be differentiated.
+            at = entries[..., None].astype(self.values.dtype)
+            part = part._replace(operators=operators, operators_at=at, roots=roots)
+        return part
 
-    def plus(self, variables: Array, part: "Evidence") -> "Evidence":
-        """The transpose of `of`, for cotangents."""
-        return add(self, variables, part)
+    def add_to(self, total: "Evidence", variables: Array, part: "Evidence") -> "Evidence":
+        """The transpose of `of`: a cotangent of the whole, with that of a part added."""
+        values, lower, upper = add(total[:3], variables, part[:3])
+        total = total._replace(values=values, lower=lower, upper=upper)
+        if self.allowed is not None:
+            entries = _entries(self.allowed_at, variables)
+            total = total._replace(allowed=add(total.allowed, entries, part.allowed))
+        if self.operators is not None:
+            entries = _entries(self.operators_at, variables)
+            total = total._replace(operators=add(total.operators, entries, part.operators))
+        return total
+
+
+def _entries(places: Any, variables: Any) -> Array:
+    return take(places, variables)[..., 0]
 
 
 class Grid(NamedTuple):
@@ -65,7 +93,7 @@ def is_state(basis: Basis, values: Array) -> Array:
 
 
 def grid(basis: Basis, evidence: Evidence) -> Grid:
-    values, lower, upper, allowed = evidence
+    values, lower, upper, allowed, *_ = evidence
     leading = (1,) * values.ndim
     if isinstance(basis, Continuous):
         edges = jnp.asarray(basis.edges(), values.dtype).reshape(*leading, -1)
@@ -79,7 +107,7 @@ def grid(basis: Basis, evidence: Evidence) -> Grid:
     if lower is not None and upper is not None:
         weights *= (nodes >= lower[..., None]) & (nodes <= upper[..., None])
     if allowed is not None:
-        weights *= allowed.mT[..., : nodes.shape[-1]]
+        weights *= _fitted(allowed.mT, nodes.shape[-1], 1)
     return Grid(nodes, weights, None)
 
 
@@ -96,10 +124,52 @@ def integral(basis: Basis, weight: Array, evidence: Evidence) -> tuple[Array, Ar
     """E (∫ φφ†) E† over what the evidence allows: (lanes, rows or 1, width, width), and 4^e."""
     functions, weights, exponent = scaled_quadrature(basis, grid(basis, evidence))
     values = _planar.matmul(functions.astype(weight.dtype), weight.mT[:, None])
-    return _planar.matmul((values * weights[..., None]).mT, values.conj()), exponent
+    matrix = _planar.matmul((values * weights[..., None]).mT, values.conj())
+    if evidence.operators is None:
+        return matrix, exponent
+    operators = as_matrices(evidence.operators, basis).astype(weight.dtype)
+    read = weight[:, None, :, : operators.shape[-1]]
+    measured = _planar.matmul(_planar.matmul(read, operators.mT), read.conj().mT)
+    has_operator = jnp.asarray(evidence.operators_at) > 0
+    matrix = jnp.where(has_operator[..., None, None], measured, matrix)
+    return matrix, jnp.where(has_operator, 0, exponent)
 
 
 def integral_diagonal(basis: Basis, evidence: Evidence) -> Array:
     """(lanes or 1, size): ∫ |φ|² over what one row allows, beside the exponent of `integral`."""
     functions, weights, _ = scaled_quadrature(basis, grid(basis, evidence))
-    return (jnp.square(jnp.abs(functions)) * weights[..., None]).sum(2)[:, 0]
+    diagonal = (jnp.square(jnp.abs(functions)) * weights[..., None]).sum(2)[:, 0]
+    if evidence.operators is None:
+        return diagonal
+    measured = jnp.abs(jnp.diagonal(as_matrices(evidence.operators, basis)[:, 0], 0, 1, 2))
+    return jnp.where(
+        jnp.asarray(evidence.operators_at) > 0, _fitted(measured, basis.size, 0), diagonal
+    )
+
+
+def as_matrices(table: Array, basis: Basis) -> Array:
+    """From planar (…, parts, size, size, rows) to (…, rows, size, size), no larger than needed."""
+    return _planar.join(jnp.moveaxis(table, -1, -4))[..., : basis.size, : basis.size]
+
+
+def square_roots(operators: Array) -> Array:
+    """Of positive matrices (…, size, size)."""
+    values, vectors = _xla.one_matrix_at_a_time(jnp.linalg.eigh, operators)
+    # Rounding would otherwise give a projector eigenvalues of 1e-7, whose roots are not small.
+    least = 8 * jnp.finfo(values.dtype).eps * values[..., -1:]
+    roots = jnp.where(values > least, jnp.sqrt(jnp.where(values > least, values, 1)), 0)
+    return _planar.matmul(vectors * roots[..., None, :], vectors.conj().mT)
+
+
+def transformed(vectors: Array, matrices: Array) -> Array:
+    """(…, rows, size) times (…, rows or 1, size, size). Entries past the matrix are kept."""
+    size = matrices.shape[-1]
+    head = (vectors[..., :size, None] * matrices).sum(-2)
+    tail = jnp.broadcast_to(vectors[..., size:], (*head.shape[:-1], vectors.shape[-1] - size))
+    return jnp.concatenate([head, tail], -1)
+
+
+def _fitted(array: Array, size: int, fill: int) -> Array:
+    """The last axis cut or filled up to `size`."""
+    extra = [(0, 0)] * (array.ndim - 1) + [(0, max(size - array.shape[-1], 0))]
+    return jnp.pad(array[..., :size], extra, constant_values=fill)

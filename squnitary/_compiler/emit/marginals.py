@@ -40,7 +40,7 @@ _VECTORS = Vectors()
 
 @dataclass(frozen=True)
 class Marginals(Arithmetic):
-    """`restricted` says that there are bounds or sets, which can make an input mixed too.
+    """`restricted` says that there are bounds or soft evidence, which can make an input mixed too.
 
     `clip` bounds the cotangents of complete rows, as in `Vectors`.
     """
@@ -258,4 +258,4 @@ def _restricted_input_backward(
     _, pull_back = jax.vjp(value, weight, given.evidence.of(step.lanes.variable))
     cotangent = result_cotangent(step, Tile(_is_mixed(step, state.slots)), state)
     gradient, to_evidence = pull_back(cotangent)
-    return gradient, add_to_evidence(state, step, to_evidence)
+    return gradient, add_to_evidence(state, step, given, to_evidence)

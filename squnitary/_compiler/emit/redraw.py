@@ -33,16 +33,17 @@ def redraw(
     weights: list[Array],
     node: Array,
     v: Array,
-    drawn: Array,
-    free: Array,
+    so_far: Given,
     level: Array,
 ) -> Redrawn:
-    """At the sum `node`, for the values `drawn` so far (variables, rows)."""
+    """At the sum `node`, where the evidence holds the values drawn so far."""
+    drawn = so_far.evidence.values
+    assert so_far.free is not None
     can_witness, slot, width = _describe_sum(vectors, node)
-    candidates = can_witness[:, None] & jnp.broadcast_to(free, drawn.shape)
+    candidates = can_witness[:, None] & jnp.broadcast_to(so_far.free, drawn.shape)
     witness = candidates.argmax(0).astype(jnp.int32)
 
-    given = Given(Evidence(drawn))
+    given = Given(so_far.evidence)
     slots = sweep.forward(vectors, weights, given)
     seeds = _seeds(slots, slot, width, _planar.conjugate(v)[0])
     cotangents = sweep.cotangents(vectors, weights, given, Backward(slots, seeds, None, None))
@@ -61,7 +62,7 @@ def redraw(
     changed &= candidates.any(0)
 
     is_witness = jnp.arange(len(drawn))[:, None] == witness
-    given = Given(Evidence(jnp.where(changed & is_witness, value, drawn)))
+    given = Given(so_far.evidence._replace(values=jnp.where(changed & is_witness, value, drawn)))
     vector = jnp.zeros_like(v)
     for size, table in sweep.forward(vectors, weights, given).items():
         vector = vector.at[0, :, :size].add(jnp.where(width == size, table.value[slot], 0))

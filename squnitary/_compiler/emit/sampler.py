@@ -12,7 +12,6 @@ from squnitary import _planar
 from squnitary._compiler.emit import draws
 from squnitary._compiler.emit.arithmetic import Given, split_terms
 from squnitary._compiler.emit.choices import Chooser
-from squnitary._compiler.emit.evidence import Evidence
 from squnitary._compiler.emit.redraw import redraw
 from squnitary._compiler.emit.scaled import Scaled
 from squnitary._compiler.emit.steps import take
@@ -108,15 +107,17 @@ def _execute(
     value = jnp.zeros_like(level)
     changed = jnp.zeros(len(level), bool)
     if operation == "redraw":
-        assert walk.given.free is not None
+        so_far = walk.given._replace(evidence=walk.given.evidence._replace(values=drawn))
         vector, variable, value, changed = redraw(
-            walk.vectors, walk.weights, code.node, operands[0], drawn, walk.given.free, level
+            walk.vectors, walk.weights, code.node, operands[0], so_far, level
         )
     elif isinstance(shape, InputShape):
         known = walk.given.evidence.of(variable)
-        value, is_possible = draws.value(shape.basis, draws.pull(weight, v), known, level)
+        coefficients = draws.measured(shape.basis, draws.pull(weight, v), known)
+        value, is_possible = draws.value(shape.basis, coefficients, known, level)
         changed = is_possible & jnp.isnan(known.values)
-        current = Evidence(jnp.where(changed, value, known.values)[None])
+        current = known._replace(values=jnp.where(changed, value, known.values))
+        current = jax.tree.map(lambda array: array[None], current)
         vector = Vectors().input(shape.basis, _planar.split(weight), current).value
     elif operation == "up":
         [term] = shape.terms

@@ -62,6 +62,13 @@ def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
     return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)
 
 
+def times_power_of_two(value: Array, exponent: Array) -> Array:
+    """value · 2^exponent, in two halves, so that it overflows or underflows as the result does."""
+    dtype = jnp.finfo(value.dtype).dtype
+    half = exponent // 2
+    return value * power_of_two(half, dtype) * power_of_two(exponent - half, dtype)
+
+
 def exponent_of(size: Array) -> Array:
     """e with 2^(e−1) ≤ size < 2^e, for a positive size. Read from the bits: `frexp` is slower."""
     info = jnp.finfo(size.dtype)

@@ -37,8 +37,9 @@ def all_slots(sweep: Sweep, weights: list[Array], given: Given) -> Any:
 
 @fixed_when_transformed
 def forward(sweep: Sweep, weights: list[Array], given: Given) -> Any:
-    """The filled slots. `weights` has an array for each fold."""
-    slots = varying_like(sweep.arithmetic.start(sweep, given, weights[0].dtype), weights)
+    """The filled slots. `weights` has an array for each fold, or a pytree of them."""
+    dtype = jax.tree.leaves(weights)[0].dtype
+    slots = varying_like(sweep.arithmetic.start(sweep, given, dtype), weights)
     for stage in sweep.stages:
         route = _route(sweep, stage, slots, backward=False)
         slots = forward_stage(sweep, stage, route, weights[stage.fold], given, slots)
@@ -98,7 +99,7 @@ def backward_stage(
 def _lane_weights(weights: Array, lanes: Lanes) -> Array:
     """Planar, whether or not the fold is stored so."""
     weight = take(weights, lanes.weight)
-    return weight if weight.ndim == 4 else _planar.split(weight)
+    return jax.tree.map(lambda own: own if own.ndim == 4 else _planar.split(own), weight)
 
 
 def _route(sweep: Sweep, stage: Stage, slots: Any, backward: bool) -> Route:
@@ -115,7 +116,8 @@ def _accumulate(step: Step, weight: Array, gradient: Array, state: Backward, sto
     if total is None:
         return store
     # JAX's cotangent of a complex number is the conjugate of the gradient by its two parts.
-    return weights, add(total, step.lanes.weight, _planar.join(_planar.conjugate(gradient)))
+    cotangent = jax.tree.map(lambda own: _planar.join(_planar.conjugate(own)), gradient)
+    return weights, add(total, step.lanes.weight, cotangent)
 
 
 def _compact_root(sweep: Sweep, weights: list[Array], given: Given) -> Any:

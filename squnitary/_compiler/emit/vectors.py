@@ -9,7 +9,7 @@ from jax import Array
 from squnitary import _planar
 from squnitary._compiler.emit import products
 from squnitary._compiler.emit.arithmetic import NodeArithmetic
-from squnitary._compiler.emit.evidence import Evidence, features, is_state
+from squnitary._compiler.emit.evidence import Evidence, as_matrices, features, is_state, transformed
 from squnitary._compiler.emit.scaled import Scaled, Scaling, log_mass
 from squnitary._compiler.lower.nodes import InputShape, Shape, Term, is_one_hot
 from squnitary.bases import Basis
@@ -57,12 +57,14 @@ class Vectors(NodeArithmetic):
     def input(self, basis: Basis, weight: Array, evidence: Evidence) -> Scaled:
         """E φ(x). It is zero where the variable is missing."""
         values = evidence.values
-        if is_one_hot(basis):
+        if is_one_hot(basis) and evidence.roots is None:
             is_known = is_state(basis, values)
             states = jnp.where(is_known, values, 0).astype(jnp.int32)[:, None, None]
             columns = jnp.take_along_axis(weight, states, axis=3, mode="promise_in_bounds")
             return Scaled(scale(columns, is_known), jnp.zeros(values.shape, jnp.int32))
         functions, exponent = features(basis, values)
+        if evidence.roots is not None:
+            functions = transformed(functions, as_matrices(evidence.roots, basis))
         if jnp.iscomplexobj(functions):
             return Scaled(_planar.product(weight, _planar.split(functions.mT)), exponent)
         return Scaled(_planar.einsum("lpkm,lbm->lpkb", weight, functions), exponent)

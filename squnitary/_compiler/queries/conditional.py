@@ -13,7 +13,15 @@ from jax.typing import ArrayLike
 
 from squnitary import _planar
 from squnitary._compiler.emit import inverse, matrices
-from squnitary._compiler.emit.evidence import Evidence, Grid, features, grid, is_state
+from squnitary._compiler.emit.evidence import (
+    Evidence,
+    Grid,
+    features,
+    grid,
+    is_state,
+    square_roots,
+    transformed,
+)
 from squnitary._compiler.emit.scaled import log_mass
 from squnitary._compiler.queries.blocks import by_blocks
 from squnitary._compiler.queries.cross_terms import answerable
@@ -35,15 +43,15 @@ class FromEnvironments(eqx.Module):
     def point_size(self) -> int:
         return self.basis.size + sum(weight[:, :, 0].size for weight in self.weights)
 
-    def __call__(self, per_row: list[tuple[Array, Array]], at: Array) -> Array:
+    def __call__(self, per_row: list[tuple[Array, Array]], root: Array | None, at: Array) -> Array:
         """(rows, points), at (rows or 1, points). `per_row` has responsibilities and G."""
-        functions, exponent = features(self.basis, at)
+        functions, exponent = _measured_features(self.basis, root, at)
         total: Any = 0
         for weight, (responsibilities, environment) in zip(self.weights, per_row, strict=True):
             values = _planar.einsum("ckm,bgm->bcgk", weight, functions.astype(weight.dtype))
             planar = _planar.split(values)
             environment *= responsibilities[:, :, None, None]
-            if len(at) == 1:  # then one matrix product serves all rows
+            if len(functions) == 1:  # then one matrix product serves all rows
                 packed = matrices.outer(planar[0].swapaxes(1, 2))
                 total += _planar.einsum("bckm,cgkm->bg", environment, packed)
             else:
@@ -54,31 +62,54 @@ class FromEnvironments(eqx.Module):
 class FromMarginals(eqx.Module):
     """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
 
+    basis: Basis = eqx.field(static=True)
     components: Components
     variable: ArrayLike
 
     point_size = 1
 
-    def __call__(self, per_row: tuple[Request, Array], at: Array) -> Array:
+    def __call__(self, per_row: tuple[Request, Array], root: Array | None, at: Array) -> Array:
         request, log_evidence = per_row
         given, _ = to_given(self.components, request)
         assert given.free is not None
         free = given.free.at[self.variable].set(False)
 
         def log_joint(value: Array) -> Array:
-            values = given.evidence.values.at[self.variable].set(value)
-            fixed = given._replace(evidence=given.evidence._replace(values=values), free=free)
+            evidence, log_scale = self._at_value(given.evidence, root, value)
+            fixed = given._replace(evidence=evidence, free=free)
             logs = self.components.log_mix(lambda program: log_marginal_of(program, fixed))
-            is_answerable = answerable(self.components.circuits, jnp.isnan(values), free)
-            return jnp.where(is_answerable, logs, jnp.nan)
+            is_answerable = answerable(self.components.circuits, jnp.isnan(evidence.values), free)
+            return jnp.where(is_answerable, request.with_factor(logs + log_scale), jnp.nan)
 
         return (jax.lax.map(log_joint, at.T) - log_evidence).T
+
+    def _at_value(self, evidence: Any, root: Array | None, value: Array) -> tuple[Evidence, Any]:
+        """The evidence with the variable fixed, and the logarithm of a factor that it lacks."""
+        if root is None:
+            return evidence._replace(values=evidence.values.at[self.variable].set(value)), 0
+        # The operator √O |t⟩⟨t| √O measures O and then finds the value t.
+        functions, exponent = _measured_features(self.basis, root, value[:, None])
+        operator = _planar.split(functions.conj().mT * functions)
+        rows = evidence.values.shape[1]
+        table = jnp.zeros((*evidence.operators.shape[1:-1], rows), evidence.values.dtype)
+        parts, size, _ = operator.shape[1:]
+        table = table.at[:parts, :size, :size].set(jnp.moveaxis(operator, 0, -1))
+        operators = jnp.broadcast_to(evidence.operators, (len(evidence.operators), *table.shape))
+        operators = operators.at[evidence.operators_at[self.variable, 0]].set(table)
+        log_scale = log_mass(jnp.ones_like(value), exponent[:, 0])
+        return evidence._replace(operators=operators), log_scale
+
+
+def _measured_features(basis: Basis, root: Array | None, at: Array) -> tuple[Array, Array]:
+    """`features`, as √Oᵀ φ for a variable with the operator O."""
+    functions, exponent = features(basis, at)
+    return (functions if root is None else transformed(functions, root[:, None])), exponent
 
 
 class VariableRows(NamedTuple):
     """What differs from row to row."""
 
-    known: Evidence  # of the variable alone: (rows,)
+    known: Evidence  # of the variable alone, with the rows first
     per_row: Any  # the density's first argument
     arguments: Array | None  # (rows, values)
 
@@ -126,10 +157,14 @@ class Block:
 
     def log_prob(self, values: Array) -> Array:
         is_possible = True if isinstance(self.basis, Continuous) else is_state(self.basis, values)
+        logs = self.log_density(values)
+        if self.known.allowed is not None:
+            by_row = jnp.broadcast_to(self.known.allowed.T, (len(logs), len(self.known.allowed)))
+            logs += log_mass(jnp.take_along_axis(by_row, values.astype(jnp.int32), 1, mode="clip"))
         if self.known.lower is not None and self.known.upper is not None:
             is_possible &= values >= self.known.lower[:, None]
             is_possible &= values <= self.known.upper[:, None]
-        logs = jnp.where(is_possible, self.log_density(values), -jnp.inf)
+        logs = jnp.where(is_possible, logs, -jnp.inf)
         logs = self._unless_observed(logs, jnp.log(values == self.known.values[:, None]))
         return jnp.where(jnp.isnan(values), jnp.nan, logs)
 
@@ -160,7 +195,12 @@ def answer(
     def block(part: VariableRows) -> Array:
         dtype = part.known.values.dtype
         known = jax.tree.map(lambda array: array.astype(dtype), part.known)
-        distributions = Block(basis, known, partial(density, part.per_row))
+        if known.allowed is not None:
+            known = known._replace(allowed=known.allowed.T)
+        root = None
+        if known.operators is not None:
+            root = square_roots(_planar.join(known.operators)[:, : basis.size, : basis.size])
+        distributions = Block(basis, known, partial(density, part.per_row, root))
         if part.arguments is None:
             return method(distributions)
         return method(distributions, part.arguments.astype(dtype))

@@ -25,7 +25,9 @@ class LossSums(NamedTuple):
 
 
 def loss_sums(log_p: Array, counted: Array) -> LossSums:
-    is_impossible = counted & jnp.isneginf(log_p)
-    is_kept = counted & ~is_impossible
-    total = -jnp.where(is_kept, log_p, 0).sum()
+    """`counted` is a mask, or weights whose mean over all the data is 1."""
+    is_counted = counted > 0
+    is_impossible = is_counted & jnp.isneginf(log_p)
+    is_kept = is_counted & ~is_impossible
+    total = -(jnp.where(is_kept, log_p, 0) * counted.astype(log_p.dtype)).sum()
     return LossSums(total, is_kept.sum(dtype=jnp.int32), is_impossible.sum(dtype=jnp.int32))

@@ -21,20 +21,16 @@ def log_marginal(components: Components, request: Request) -> Array:
     """(rows,): the log probability of what is given, and NaN for a bad row."""
     given, is_valid = to_given(components, request)
     logs = components.log_mix(lambda program: log_marginal_of(program, given))
-    return jnp.where(is_valid, logs, jnp.nan)
+    return jnp.where(is_valid, request.with_factor(logs), jnp.nan)
 
 
 @jax.jit
 def is_inside(_: None, request: Request) -> Array:
-    """(rows,): whether the observed values lie within the bounds and sets."""
+    """(rows,): whether the observed values lie within the bounds."""
     x = request.x
     fits = jnp.ones(x.shape, bool)
     if request.lower is not None:
         fits &= (x >= request.lower) & (x <= request.upper)
-    if request.allowed is not None:
-        allowed = request.allowed[0]
-        states = jnp.clip(x.astype(jnp.int32), 0, allowed.shape[1] - 1)
-        fits &= allowed[jnp.arange(len(allowed)), states]
     missing = jnp.isnan(x) if request.observed is None else ~request.observed
     return (fits | missing).all(1)
 

@@ -31,7 +31,7 @@ def gram_sweep(program: Program) -> Sweep:
 
 
 def log_norm_of(program: Program) -> Array:
-    given = _nothing_given(program)
+    given = nothing_given(program)
     root = sweep.root(gram_sweep(program), program.fold_weights(), given)
     return rescue.log_masses(program, Grams(), root, given)[0]
 
@@ -41,12 +41,12 @@ def grams_of(program: Program) -> tuple[Tables | None, Array | float]:
     if program.unitary:
         return None, 0.0
     schedule = gram_sweep(program)
-    given = _nothing_given(program)
+    given = nothing_given(program)
     grams = sweep.all_slots(schedule, program.fold_weights(), given)
     root = Grams().root(schedule, given, grams)
     return grams, rescue.log_masses(program, Grams(), root, given)[0]
 
 
-def _nothing_given(program: Program) -> Given:
+def nothing_given(program: Program) -> Given:
     shape = program.circuit.num_variables, 1
     return varying_like(Given(Evidence(jnp.full(shape, jnp.nan, program.real_dtype))), program)

@@ -59,6 +59,7 @@ def posterior(components: Components, request: Request) -> PosteriorRows:
         GroupPosterior(jnp.exp(log_joint - log_evidence).T, by_fold)
         for log_joint, by_fold in zip(log_joints, environments, strict=True)
     ]
+    log_evidence = request.with_factor(log_evidence)
     values = jnp.where(log_evidence > -jnp.inf, given.evidence.values, jnp.nan).T
     return PosteriorRows(log_evidence, values, groups, doubted)
 

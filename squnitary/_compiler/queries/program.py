@@ -114,6 +114,9 @@ class Components(eqx.Module):
         """The same weights, with every integral computed from them rather than taken to be I."""
         return self._with(unitary=False)
 
+    def as_complex(self) -> "Components":
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.result_type(leaf, jnp.complex64)), self)
+
     def as_watched(self) -> "Components":
         return self._with(watched=True)
 

@@ -23,7 +23,25 @@ class Request(NamedTuple):
     observed: Any  # None: wherever x is not NaN
     lower: Any = None
     upper: Any = None
-    allowed: Any = None  # (1, variables, states)
+    # Soft evidence, as in `Evidence`, but with the rows first.
+    allowed: Any = None  # (rows, entries, states)
+    allowed_at: Any = None
+    operators: Any = None  # (rows, entries, parts, size, size)
+    operators_at: Any = None
+    log_factor: Any = None  # (rows,): what the soft evidence adds beside its tables
+
+    @property
+    def restricts(self) -> bool:
+        return self.lower is not None or self.log_factor is not None
+
+    @property
+    def pattern(self) -> "Request":
+        """What decides which variables are missing or free. The rest may be traced."""
+        x = self.x if self.observed is None else None
+        return self._replace(x=x, allowed=None, operators=None, log_factor=None)
+
+    def with_factor(self, logs: Array) -> Array:
+        return logs if self.log_factor is None else logs + self.log_factor.astype(logs.dtype)
 
 
 class Domains(NamedTuple):
@@ -49,7 +67,11 @@ def to_given(components: Components, request: Request) -> tuple[Given, Array]:
         lower, upper = jnp.broadcast_arrays(request.lower, request.upper)
         evidence = evidence._replace(lower=lower.astype(dtype).T, upper=upper.astype(dtype).T)
     if request.allowed is not None:
-        evidence = evidence._replace(allowed=request.allowed[0, :, :, None].astype(dtype))
+        allowed = jnp.moveaxis(request.allowed.astype(dtype), 0, -1)
+        evidence = evidence._replace(allowed=allowed, allowed_at=request.allowed_at.T)
+    if request.operators is not None:
+        operators = jnp.moveaxis(request.operators.astype(dtype), 0, -1)
+        evidence = evidence._replace(operators=operators, operators_at=request.operators_at.T)
     return Given(evidence, free), is_valid & answerable(components.circuits, missing, free)
 
 
@@ -61,8 +83,8 @@ def missing_and_free(circuit: Circuit, request: Request) -> tuple[Any, Any]:
     if request.lower is not None:
         low, high, _ = domains(circuit)
         free = free & (request.lower <= low) & (request.upper >= high)
-    if request.allowed is not None:
-        free = free & request.allowed.all(2)
+    for places in (request.allowed_at, request.operators_at):
+        free = free if places is None else free & (places == 0)
     return xp.broadcast_to(missing, free.shape), free
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from squnitary import _planar
 from squnitary._compiler.emit import doubt, sweep
 from squnitary._compiler.emit.arithmetic import Given
 from squnitary._compiler.emit.choices import WithEvidence, WithoutEvidence
-from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.emit.evidence import Evidence, square_roots
 from squnitary._compiler.emit.grams import Grams
 from squnitary._compiler.emit.marginals import Marginals
 from squnitary._compiler.emit.sampler import Walk, run_tape
@@ -66,7 +67,7 @@ def complete(source: tuple[Components, Array], rows: tuple[Request, Array]) -> t
         drawn = _from_components(
             components, lambda *arguments: _complete(*arguments)[0], key, logs, numbers, given
         )
-    log_evidence = jnp.where(is_valid, log_evidence, jnp.nan)
+    log_evidence = jnp.where(is_valid, request.with_factor(log_evidence), jnp.nan)
     drawn = jnp.where((log_evidence > -jnp.inf)[:, None], drawn, jnp.nan)
     drawn = jnp.where(jnp.isnan(given.evidence.values.T), drawn, request.x)  # x may be more precise
     return jnp.where(is_valid[:, None], drawn, jnp.nan), log_evidence
@@ -116,7 +117,7 @@ def _complete(program: Program, key: Array, numbers: Array, given: Given) -> tup
         part, numbers = arguments
         part = part._replace(grams=grams)
         slots = sweep.forward(marginals, weights, part)
-        walk = Walk(vectors, weights, part, WithEvidence(marginals, part, slots))
+        walk = Walk(vectors, weights, _with_roots(part), WithEvidence(marginals, part, slots))
         root = arithmetic.root(marginals, part, slots)
         answer = run_tape(walk, _row_keys(key, numbers)).T, arithmetic.log_mass(root)
         if not program.watched:
@@ -142,7 +143,7 @@ def _complete_by_units(
     }
     vectors = schedule(with_own_weights(program.folded), Vectors(), 1, program.target)
     row_weights = arithmetic.row_weights(by_units, weights, given, slots)
-    walk = Walk(vectors, row_weights, given, WithoutEvidence(by_units, integrals))
+    walk = Walk(vectors, row_weights, _with_roots(given), WithoutEvidence(by_units, integrals))
     log_evidence = arithmetic.log_mass(arithmetic.root(by_units, given, slots))
     return run_tape(walk, _row_keys(key, number)).T, log_evidence
 
@@ -179,6 +180,15 @@ def _from_components(
         return drawn
 
     return by_blocks(block, _SORTED_ROWS, (logs, numbers, given))
+
+
+def _with_roots(given: Given) -> Given:
+    """The evidence as the walk reads it."""
+    if given.evidence.operators is None:
+        return given
+    operators = _planar.join(jnp.moveaxis(given.evidence.operators, -1, 0))
+    roots = jnp.moveaxis(_planar.split(square_roots(operators)), 0, -1)
+    return given._replace(evidence=given.evidence._replace(roots=roots))
 
 
 def _row_keys(key: Array, numbers: Array) -> Array:

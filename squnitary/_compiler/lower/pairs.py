@@ -1,0 +1,107 @@
+"""Two circuits on one binary tree, as one whose nodes each hold a weight of both."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from squnitary._compiler.lower.folds import Fold, Folded, Source
+from squnitary._compiler.lower.nodes import ONE, InputShape, Node, Shape, SumShape, Term
+
+
+class _Piece(NamedTuple):
+    """The nodes of a joint fold that come from one fold of each circuit."""
+
+    folds: tuple[int, int]
+    is_swapped: bool  # whether the second circuit has the operands the other way round
+    indices: np.ndarray  # (2, nodes): of the weights in those folds
+
+
+class Paired(NamedTuple):
+    first: Folded
+    second: Folded
+    joint: Folded  # each width is the larger of the two
+    pieces: list[list[_Piece]]  # by joint fold
+
+    def weights(self, first: list[Any], second: list[Any]) -> list[Any]:
+        """For each joint fold (nodes, 2 · width, columns): the first's rows above the second's."""
+        xp = first[0].__array_namespace__()
+
+        def read(shape: Shape, piece: _Piece) -> Any:
+            fold_a, fold_b = piece.folds
+            a = first[fold_a][piece.indices[0]]
+            b = second[fold_b][piece.indices[1]]
+            a = _embedded(a, self.first.folds[fold_a].shape, shape, False)
+            b = _embedded(b, self.second.folds[fold_b].shape, shape, piece.is_swapped)
+            return xp.concatenate([a, b], axis=1)
+
+        return [
+            xp.concatenate([read(fold.shape, piece) for piece in pieces])
+            for fold, pieces in zip(self.joint.folds, self.pieces, strict=True)
+        ]
+
+
+def is_binary_tree(folded: Folded) -> bool:
+    return folded.is_tree and all(len(node.terms) <= 1 for node in folded.nodes)
+
+
+@lru_cache(maxsize=16)
+def pair(first: Folded, second: Folded) -> Paired | None:
+    """None unless both are the same binary tree."""
+    if not (is_binary_tree(first) and is_binary_tree(second)):
+        return None
+    by_operands = {frozenset(node.operands): n for n, node in enumerate(second.nodes)}
+    matches = [ONE]
+    nodes = [first.nodes[ONE]]
+    members: dict[Shape, dict[tuple[Any, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index in first.computed:
+        node = first.nodes[index]
+        operands = [matches[operand] for operand in node.operands]
+        if node.variable is not None:
+            match = second.inputs[node.variable][0]
+        elif (match := by_operands.get(frozenset(operands))) is None:
+            return None
+        matches.append(match)
+        nodes.append(_joint_node(node, second.nodes[match], nodes))
+        folds = first.places[index][0], second.places[match][0]
+        members[nodes[-1].shape][folds, operands != second.nodes[match].operands].append(index)
+
+    def piece(key: tuple[Any, ...], own: list[int]) -> _Piece:
+        indices = [(first.places[n][1], second.places[matches[n]][1]) for n in own]
+        return _Piece(key[0], key[1], np.array(indices).T)
+
+    folds = tuple(
+        Fold(shape, tuple(Source(None, (), tuple(own)) for own in by_key.values()))
+        for shape, by_key in members.items()
+    )
+    places = {n: (number, i) for number, fold in enumerate(folds) for i, n in enumerate(fold.nodes)}
+    pieces = [[piece(*item) for item in by_key.items()] for by_key in members.values()]
+    return Paired(first, second, Folded(first.circuit, tuple(nodes), folds, places), pieces)
+
+
+def _joint_node(a: Node, b: Node, earlier: list[Node]) -> Node:
+    width = max(a.shape.width, b.shape.width)
+    if isinstance(a.shape, InputShape) and isinstance(b.shape, InputShape):
+        basis = max(a.shape.basis, b.shape.basis, key=lambda each: each.size)  # one may be padded
+        return a._replace(shape=InputShape(basis, width))
+    product = a.terms[0].product if a.terms[0].product == b.terms[0].product else "kronecker"
+    left, right = a.operands
+    widths = Term(product, earlier[left].shape.width, earlier[right].shape.width)
+    return Node(SumShape((widths,), width), (Term(product, left, right),))
+
+
+def _embedded(weight: Any, shape: Shape, joint: Shape, is_swapped: bool) -> Any:
+    """(nodes, width, columns) of one shape, with zeros added to fit the joint one."""
+    xp = weight.__array_namespace__()
+    sizes = [joint.width, joint.columns]
+    if isinstance(shape, SumShape) and isinstance(joint, SumShape):
+        [term] = shape.terms
+        if joint.terms[0].product == "kronecker":
+            sizes = [joint.width, *joint.operand_widths]
+            if term.product == "hadamard":
+                weight = weight[..., None] * xp.eye(term.left, dtype=weight.dtype)
+            weight = weight.reshape(len(weight), shape.width, term.left, term.right)
+            weight = weight.mT if is_swapped else weight
+    extra = [(0, size - own) for size, own in zip(sizes, weight.shape[1:], strict=True)]
+    return xp.pad(weight, [(0, 0), *extra]).reshape(len(weight), joint.width, -1)

@@ -1,0 +1,48 @@
+"""Any Equinox module as something to train: the circuits that it holds, and its other arrays."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from squnitary.models import Mixture, Model
+
+
+def is_circuit(node: Any) -> bool:
+    return isinstance(node, Model | Mixture)
+
+
+def parts_of(module: Any) -> list[Any]:
+    """The models, mixtures and other leaves, in the order of `jax.tree.leaves`."""
+    return jax.tree.leaves(module, is_leaf=is_circuit)
+
+
+def has_unitary_weights(module: Any) -> bool:
+    return any(is_circuit(part) and part.unitary for part in parts_of(module))
+
+
+def split_trainable(module: Any) -> tuple[Any, Any]:
+    """The floating-point arrays, and all the rest. `eqx.combine` joins them again."""
+    trainable, fixed = eqx.partition(module, eqx.is_inexact_array)
+    if not jax.tree.leaves(trainable):
+        raise TypeError(
+            "Only a Model, a Mixture or a module with floating-point arrays can be trained, not "
+            f"this {type(module).__name__}."
+        )
+    return trainable, fixed
+
+
+def project_circuits(module: Any) -> Any:
+    return jax.tree.map(
+        lambda part: part.project() if is_circuit(part) else part, module, is_leaf=is_circuit
+    )
+
+
+def count_parameters(module: Any) -> int:
+    return sum(part.num_parameters if is_circuit(part) else part.size for part in parts_of(module))
+
+
+def real_dtype(module: Any) -> np.dtype:
+    return np.dtype(jnp.finfo(jnp.result_type(jnp.float32, *jax.tree.leaves(module))).dtype)

@@ -1,0 +1,247 @@
+"""The natural gradient of a unitary circuit, with L-BFGS on top, for a loss without noise.
+
+A change δW of one layer moves ψ by the squared length tr(δW† ρ δW), where ρ is the layer's reduced
+density matrix, and the moves of different layers are orthogonal (Hauru, Van Damme and Haegeman,
+2021). Dividing the gradient by ρ lets a rarely used unit learn as fast as a common one. That is the
+first guess at the inverse Hessian, which the last few steps then correct.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from squnitary import _xla
+from squnitary._planar import matmul
+from squnitary.circuit.ir import Hadamard, Sum
+from squnitary.models import Mixture
+
+MEMORY = 12  # steps
+LONGEST_STEP = 0.5  # in the length of ψ, which is 1
+# The damping ε is added to ρ. Its root is also the step when nothing is known of the curvature.
+FIRST_DAMPING = 1e-2
+DAMPING = 0.03  # times the squared length of recent steps
+DAMPING_DECAY = 0.9
+SUFFICIENT_DECREASE = 1e-4  # of what the slope promises
+MOST_TRIALS = 6  # in one line search, each a quarter as long as the last
+
+Vector = list[Array]  # an array for each leaf of the model
+
+
+class NaturalState(NamedTuple):
+    """All but the damping are shaped like the model, so that a checkpoint stores them by layer."""
+
+    steps: Any  # with an axis 1 of ages, the newest first. Zeros are unused
+    changes: Any  # of the gradient, likewise
+    last_step: Any
+    last_gradient: Any
+    damping: Array
+
+
+def natural(_: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+    """It searches along a line, so it has no learning rate, and `update` needs the loss itself."""
+
+    def init(params: Any) -> NaturalState:
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        damping = jnp.asarray(FIRST_DAMPING, jnp.finfo(params.dtype).dtype)
+        by_age = jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], MEMORY, 1), zeros)
+        return NaturalState(by_age, by_age, zeros, zeros, damping)
+
+    return optax.GradientTransformationExtraArgs(init, _update)  # pyright: ignore
+
+
+def _update(
+    grads: Any, state: NaturalState, params: Any, *, value: Array, value_fn: Any, **_: Any
+) -> tuple[Any, NaturalState]:
+    weights, structure = jax.tree.flatten(params)
+    metric = _Metric(params, state.damping)
+    gradient = metric.tangent([leaf.conj() for leaf in jax.tree.leaves(grads)])
+    steps, changes = _remember(state, metric, gradient)
+    direction = _times_inverse_hessian(gradient, steps, changes, metric)
+    length = jnp.sqrt(metric.squared_length(direction))
+    has_memory = _inner(_at(0, steps), _at(0, changes)) > 0
+    wanted = jnp.where(has_memory, jnp.minimum(length, LONGEST_STEP), jnp.sqrt(state.damping))
+    direction = _scaled(-wanted / jnp.where(length > 0, length, 1), direction)
+
+    def moved(fraction: Array) -> Vector:
+        return [_retract(w + fraction * d) for w, d in zip(weights, direction, strict=True)]
+
+    def loss_at(fraction: Array) -> Array:
+        return value_fn(structure.unflatten(moved(fraction)))
+
+    fraction = _search(loss_at, value, _inner(gradient, direction))
+    has_moved = fraction > 0
+    updates = [(new - old) * has_moved for new, old in zip(moved(fraction), weights, strict=True)]
+    # A search that fails forgets its past, and the next begins with a shorter step.
+    squared_step = jnp.where(has_moved, DAMPING * jnp.square(fraction * wanted), 0)
+    damping = DAMPING_DECAY * state.damping + (1 - DAMPING_DECAY) * squared_step
+    damping = jnp.clip(damping, 10 * jnp.finfo(damping.dtype).eps, FIRST_DAMPING)
+
+    vectors = _scaled(has_moved, steps), changes, _scaled(fraction, direction), gradient
+    by_age, changes, last_step, gradient = map(structure.unflatten, vectors)
+    return structure.unflatten(updates), NaturalState(by_age, changes, last_step, gradient, damping)
+
+
+class _Metric:
+    """The tangent space at the model's weights, with the length that ψ gives it."""
+
+    def __init__(self, model: Any, damping: Array) -> None:
+        self._weights = jax.tree.leaves(model)
+        self._rotates = _rotations_matter(model)
+        self._damping = damping
+        # Z is Σ tr(W† ρ W) in each layer's W, so its gradient holds ρ with no pass of its own.
+        slopes = jax.tree.leaves(jax.grad(_log_norm)(model))
+        self._spectra = [
+            _eigh(matmul(slope.conj(), _dagger(weight)) / 2)
+            for slope, weight in zip(slopes, self._weights, strict=True)
+        ]
+
+    def tangent(self, vector: Vector) -> Vector:
+        return self._map(vector, lambda values: 1, lambda values: 1)
+
+    def solve(self, vector: Vector) -> Vector:
+        """The tangent part, divided by ρ + ε."""
+
+        def inverse(values: Array) -> Array:
+            return 1 / (jnp.maximum(values, 0) + self._damping)
+
+        return self._map(vector, inverse, inverse)
+
+    def squared_length(self, vector: Vector) -> Array:
+        """Of the change in ψ."""
+        total: Any = 0
+        for own, (values, basis) in zip(vector, self._spectra, strict=True):
+            squares = jnp.square(jnp.abs(matmul(_dagger(basis), own))).sum(-1)
+            total += (squares * jnp.maximum(values, 0)).sum()
+        return total
+
+    def _map(self, vector: Vector, across: Callable, within: Callable) -> Vector:
+        """Scale the parts across W's rows and within their span, by functions of ρ's spectrum."""
+        results = []
+        parts = zip(vector, self._weights, self._spectra, self._rotates, strict=True)
+        for own, weight, (values, basis), rotates in parts:
+            overlap = matmul(own, _dagger(weight))
+            factor = matmul(basis * across(values[..., None, :]), _dagger(basis))
+            mix = -matmul(factor, overlap)
+            if rotates:
+                skew = matmul(matmul(_dagger(basis), overlap - _dagger(overlap)), basis) / 2
+                skew *= within((values[..., None, :] + values[..., :, None]) / 2)
+                mix += matmul(matmul(basis, skew), _dagger(basis))
+            results.append(matmul(factor, own) + matmul(mix, weight))
+        return results
+
+
+def _log_norm(model: Any) -> Array:
+    return model.log_norm()
+
+
+def _rotations_matter(model: Any) -> list[bool]:
+    """For each leaf, whether a rotation of a layer's units does what no other layer can.
+
+    Above a Kronecker product the parent can do the same, so in such a tree only the root's phase
+    is left.
+    """
+    if isinstance(model, Mixture):
+        return [flag for own in model.components for flag in _rotations_matter(own)] + [True]
+    is_plain = not any(
+        isinstance(layer, Hadamard) or (isinstance(layer, Sum) and len(layer.inputs) > 1)
+        for layer in model.circuit.layers
+    )
+    return [not is_plain or stack.shape[1] == 1 for stack in model.weights]
+
+
+def _remember(state: NaturalState, metric: _Metric, gradient: Vector) -> tuple[Vector, Vector]:
+    """The steps and changes, by age, with the last pair unless its curvature is wrong."""
+    step = metric.tangent(jax.tree.leaves(state.last_step))
+    before = metric.tangent(jax.tree.leaves(state.last_gradient))
+    change = [new - old for new, old in zip(gradient, before, strict=True)]
+    is_convex = _inner(step, change) > 0
+
+    def with_newest(newest: Vector, by_age: Any) -> Vector:
+        return [
+            jnp.where(is_convex, jnp.concatenate([new[:, None], old[:, :-1]], 1), old)
+            for new, old in zip(newest, jax.tree.leaves(by_age), strict=True)
+        ]
+
+    return with_newest(step, state.steps), with_newest(change, state.changes)
+
+
+def _times_inverse_hessian(
+    gradient: Vector, steps: Vector, changes: Vector, metric: _Metric
+) -> Vector:
+    """The two loops of L-BFGS, around the metric."""
+
+    def ratio(numerator: Array, denominator: Array, otherwise: float) -> Array:
+        is_known = denominator > 0
+        return jnp.where(is_known, numerator / jnp.where(is_known, denominator, 1), otherwise)
+
+    def backwards(vector: Vector, age: Array) -> tuple[Vector, Array]:
+        step = _at(age, steps)
+        change = _at(age, changes)
+        alpha = ratio(_inner(step, vector), _inner(step, change), 0)
+        return _plus(vector, -alpha, change), alpha
+
+    def forwards(vector: Vector, age: Array) -> tuple[Vector, None]:
+        step = _at(age, steps)
+        change = _at(age, changes)
+        beta = ratio(_inner(change, vector), _inner(step, change), 0)
+        return _plus(vector, alphas[age] - beta, step), None
+
+    vector, alphas = jax.lax.scan(backwards, gradient, jnp.arange(MEMORY))
+    step = _at(0, steps)
+    change = _at(0, changes)
+    scale = ratio(_inner(step, change), _inner(change, metric.solve(change)), 1)
+    vector = _scaled(scale, metric.solve(vector))
+    vector, _ = jax.lax.scan(forwards, vector, jnp.arange(MEMORY), reverse=True)
+    return metric.tangent(vector)
+
+
+def _search(loss_at: Callable[[Array], Array], value: Array, slope: Array) -> Array:
+    """The first of 1, 1/4, 1/16, … at which the loss has fallen enough, or 0."""
+
+    def is_unfinished(state: tuple[Array, Array]) -> Array:
+        trials, is_enough = state
+        return ~is_enough & (trials < MOST_TRIALS)
+
+    def next_trial(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        fraction = 0.25 ** state[0]
+        return state[0] + 1, loss_at(fraction) <= value + SUFFICIENT_DECREASE * fraction * slope
+
+    start = jnp.zeros_like(slope), jnp.array(False)
+    trials, is_enough = jax.lax.while_loop(is_unfinished, next_trial, start)
+    return jnp.where(is_enough & (slope < 0), 0.25 ** (trials - 1), 0)
+
+
+def _retract(stack: Array) -> Array:
+    """(XX†)^(−1/2) X. After a tangent step XX† is at least I, so this loses no precision."""
+    values, basis = _eigh(matmul(stack, _dagger(stack)))
+    return matmul(matmul(basis * jax.lax.rsqrt(values)[..., None, :], _dagger(basis)), stack)
+
+
+def _eigh(matrices: Array) -> tuple[Array, Array]:
+    if not _xla.runs_on_cpu():
+        return jnp.linalg.eigh(matrices)
+    return _xla.one_matrix_at_a_time(jnp.linalg.eigh, matrices)
+
+
+def _at(age: Any, by_age: Vector) -> Vector:
+    return [own[:, age] for own in by_age]
+
+
+def _dagger(matrices: Array) -> Array:
+    return matrices.conj().mT
+
+
+def _inner(a: Vector, b: Vector) -> Array:
+    return jnp.stack([(x.conj() * y).real.sum() for x, y in zip(a, b, strict=True)]).sum()
+
+
+def _scaled(factor: Array, vector: Vector) -> Vector:
+    return [factor * own for own in vector]
+
+
+def _plus(vector: Vector, factor: Array, other: Vector) -> Vector:
+    return [own + factor * extra for own, extra in zip(vector, other, strict=True)]

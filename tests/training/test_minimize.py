@@ -1,0 +1,75 @@
+"""`minimize` reaches what exact diagonalisation gives."""
+
+import dense
+import jax
+import numpy as np
+import pytest
+import zoo
+
+import squnitary as sq
+
+SPINS = 6
+TERMS = [*dense.ising(SPINS), (0.3, {0: dense.Y, 3: dense.X})]
+HAMILTONIAN = sq.Operator(TERMS)
+LOWEST = np.linalg.eigvalsh(dense.matrix(TERMS, [2] * SPINS))[0]
+
+
+def energy(model):
+    return model.expectation(HAMILTONIAN).real
+
+
+def start():
+    return zoo.built(sq.regions.from_nested((((0, 1), (2, 3)), (4, 5))), sq.Categorical(2), width=4)
+
+
+def test_the_natural_gradient_finds_the_ground_state_and_resumes(x64, tmp_path):
+    options = {"steps": 150, "progress": False}
+    model, history = sq.minimize(start(), energy, **options)
+    assert dense.expectation(model, TERMS).real == pytest.approx(LOWEST, rel=1e-9)
+    assert history.best.train.nats == pytest.approx(LOWEST, rel=1e-9)
+    assert np.diff(history.train).max() < 1e-12 and sq.check(model).u3_error < 1e-12
+
+    options["checkpoint"] = tmp_path / "run.npz"
+    _, part = sq.minimize(start(), energy, callback=lambda _, h: len(h.epochs) > 5, **options)
+    assert part.epochs[-1].steps == 10
+    assert sq.minimize(start(), energy, **options)[1] == history
+    with pytest.raises(ValueError, match="its loss began at"):
+        sq.minimize(start(), lambda m: m.weights[0].real.sum(), **options)
+
+
+def test_a_hadamard_circuit_learns_a_state_by_its_fidelity():
+    """Its square matrices can only rotate, which no parent can do for them."""
+    graph = sq.regions.chain(3)
+    target, model = (
+        zoo.built(graph, sq.Categorical(2), "complex64", product="hadamard", seed=seed)
+        for seed in (0, 1)
+    )
+    model, _ = sq.minimize(
+        model, lambda m: -sq.networks.overlap(target, m).real, steps=100, progress=False
+    )
+    assert np.vdot(dense.state(target), dense.state(model)).real > 0.9999
+
+
+def test_free_weights_take_adam():
+    model = sq.compile(sq.regions.chain(1), sq.Categorical(3), width=1, unitary=False)
+    model, history = sq.minimize(
+        model, lambda m: jax.numpy.abs(m.weights[0] - 0.5).sum(), steps=301, progress=False
+    )
+    np.testing.assert_allclose(model.weights[0], 0.5, atol=0.01)
+    assert history.epochs[-1].steps == 301
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "error", "message"),
+    [
+        (lambda m: m.weights[0].sum(), {}, TypeError, "complex"),
+        (lambda m: m.weights[0].real, {}, ValueError, "a scalar"),
+        (energy, {"optimizer": "natural", "learning_rate": 0.1}, ValueError, "own steps"),
+        (energy, {"optimizer": "adam"}, ValueError, "cannot train unitary"),
+        (energy, {"steps": -1}, ValueError, "steps"),
+    ],
+)
+def test_bad_arguments_are_named(loss, options, error, message):
+    model = sq.compile(sq.regions.chain(1), sq.Categorical(3), width=1)
+    with pytest.raises(error, match=message):
+        sq.minimize(model, loss, progress=False, **options)
