@@ -40,6 +40,22 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # all that was imported stays, so no collection need walk it again
 
 
+@pytest.fixture(autouse=True)
+def _watch_only_where_marked(request, monkeypatch):
+    """Traced weights are watched for lost units, which triples the time to compile.
+
+    Only the tests marked `watched` pay for that. Elsewhere traced weights compile as dense concrete
+    ones do.
+    """
+    from squnitary.models import watch
+
+    def unless_traced(model, circuits, is_needed=watch.is_needed):
+        return watch.is_concrete(model) and is_needed(model, circuits)
+
+    if not request.node.get_closest_marker("watched"):
+        monkeypatch.setattr(watch, "is_needed", unless_traced)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -58,3 +58,9 @@ def test_training_an_mps_moves_it_to_the_measured_state():
     found = run("mps", SITES=6, EPOCHS=2)
     before, after = (found["fidelity"](found[k], found["target"]) for k in ("model", "trained"))
     assert 1 - after < (1 - before) / 4
+
+
+def test_a_ground_state_is_found_and_then_learned_from_measurements():
+    found = run("spins", SPINS=4, WIDTH=4, STEPS=60, SHOTS=4000)
+    assert found["energy"] == pytest.approx(found["exact"], rel=1e-4)
+    assert found["fidelity"] > 0.98

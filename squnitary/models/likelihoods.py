@@ -139,7 +139,7 @@ def _checked_likelihood(circuit: Circuit, variable: int, value: Any) -> Any:
     array = array[None] if array.ndim == 1 else array
     array = array if array.dtype.kind == "c" else array.astype(float)
     if is_concrete(array):
-        _require_positive(subject, array)
+        _require_positive(subject, np.asarray(array))
     return array
 
 

@@ -40,7 +40,7 @@ def expectation(components: Components, operator: Operator) -> Array:
     return value
 
 
-def reduced_density(components: Components, variables: Iterable[int]) -> Array:
+def reduced_density(components: Components, variables: Iterable[int] | int) -> Array:
     bases = components.circuits[0].bases
     listed = checked_variables(variables, len(bases))
     sizes = tuple(bases[variable].size for variable in listed)

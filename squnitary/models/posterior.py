@@ -26,7 +26,6 @@ from squnitary._compiler.queries.conditional import (
 from squnitary._compiler.queries.posterior import PosteriorRows
 from squnitary._compiler.queries.program import Components
 from squnitary._compiler.queries.request import Request, missing_and_free, namespace
-from squnitary._compiler.queries.rescue import if_anywhere
 from squnitary.bases import Basis, Continuous, Discrete
 from squnitary.models.arguments import on_host
 
@@ -42,8 +41,7 @@ class Conditional(eqx.Module):
     known: Evidence  # of this variable alone: (rows,)
     _density: FromEnvironments | FromMarginals
     _per_row: Any  # what `_density` reads
-    _fallback: "Conditional | None" = None  # from marginals, which lose no unit
-    _doubted: Any = None  # (rows,): where that is needed
+    _for_tails: "Conditional | None" = None  # from marginals, for a model that can have such
 
     @property
     def nodes(self) -> Array:
@@ -91,17 +89,12 @@ class Conditional(eqx.Module):
         work = len(self.basis.quadrature()[0]) * self._density.point_size
         rows = VariableRows(self.known, self._per_row, arguments)
         answer = by_rows(query, self._density, rows, work)
-        if self._fallback is None:
+        if self._for_tails is None or method is not Block.log_prob or not is_concrete(answer):
             return answer
-        doubted = self._doubted
-        if method is Block.log_prob:  # an environment holds a probability, not its logarithm
-            least = least_safe_exponent(answer.dtype) * math.log(2)
-            is_missing = namespace(self.known.values).isnan(self.known.values)
-            doubted = doubted | (is_missing & (answer < least).any(1))
-        redo = partial(self._fallback._ask, method, arguments)
-        if isinstance(answer, np.ndarray):
-            return redo() if doubted.any() else answer
-        return if_anywhere(doubted, redo, answer)
+        # An environment holds a probability, not its logarithm, so one below the floats is lost.
+        is_lost = np.asarray(answer) < least_safe_exponent(answer.dtype) * math.log(2)
+        is_lost &= np.isnan(np.asarray(self.known.values))[:, None]
+        return self._for_tails._ask(method, arguments) if is_lost.any() else answer
 
     def _ask_at(self, method: Any, value: ArrayLike) -> Array:
         xp = np if is_concrete(value) else jnp
@@ -163,10 +156,8 @@ class Posterior(eqx.Module):
         if self._has_interference(request, variable):
             return by_marginals
         weights, per_row = self._input_nodes(variable)
-        fallback = by_marginals if self._components.watched else None
-        doubted = self._read(lambda piece: piece.doubted)
-        density = FromEnvironments(basis, weights)
-        return Conditional(basis, known, density, per_row, fallback, doubted)
+        for_tails = by_marginals if self._components.watched else None
+        return Conditional(basis, known, FromEnvironments(basis, weights), per_row, for_tails)
 
     def _has_interference(self, request: Request, variable: int) -> bool:
         circuits = self._components.circuits

@@ -1,7 +1,7 @@
 """Whether a model's queries must watch for units that are lost to underflow.
 
-Watching costs a little time, and about as much compilation again. Dense weights of ordinary size
-need none, but traced weights could be anything.
+Watching costs a little time, and triples that of compiling. Dense weights of ordinary size need
+none, but traced weights could be anything.
 """
 
 from collections.abc import Iterator

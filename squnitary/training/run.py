@@ -51,7 +51,9 @@ class Run:
         self._select_stepper()
         sample = job.feed.sample(defaults.SCORED_ROWS, job.settings.rng("sample"))
         self._sample = self._objective.stratify(sample, job.model)
-        self._validation = job.validation and self._objective.stratify(job.validation, job.model)
+        self._validation = None
+        if job.validation is not None:
+            self._validation = self._objective.stratify(job.validation, job.model)
 
     def checkpoint(self, path: Path) -> Checkpoint:
         job = self._job

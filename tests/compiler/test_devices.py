@@ -153,6 +153,19 @@ def test_no_buffer_of_a_projection_or_a_step_is_out_of_proportion(platform):
     assert largest_buffer(step, platform) <= planar_size
 
 
+@pytest.mark.watched
+def test_watched_sweeps_and_operators_lower():
+    model = sq.compile(sq.regions.chain(2), sq.Categorical(2), width=2)
+    operator = sq.Operator([(1, {0: np.eye(2)[::-1]})])
+    matrix = {1: np.ones((1, 2, 2))}
+
+    def answers(m, x):
+        marginal = m.log_marginal(x, likelihoods=matrix)
+        return marginal, m.expectation(operator), sq.networks.overlap(m, model)
+
+    assert_lowers(jax.jit(answers).trace(model, np.ones((8, 2))))
+
+
 def test_the_plan_follows_the_default_device():
     model = tree()
     with jax.default_device(jax.devices("cpu")[0]):

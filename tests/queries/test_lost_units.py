@@ -6,13 +6,15 @@ import jax
 import numpy as np
 import oracle
 import pytest
+import zoo
 from scipy.special import logsumexp
 from statistics_of_draws import KEY, PASSES, chi_square
 
 import squnitary as sq
+from squnitary._compiler.emit import doubt
 from squnitary._compiler.queries import rescue
 
-pytestmark = pytest.mark.xdist_group("lost_units")
+pytestmark = [pytest.mark.watched, pytest.mark.xdist_group("lost_units")]
 AGREES = 0.99
 
 
@@ -55,6 +57,20 @@ def test_its_posterior_is_right_even_below_the_smallest_float():
     np.testing.assert_allclose(posterior.log_evidence, logsumexp(log_joint(BITS), 1), rtol=1e-5)
     np.testing.assert_allclose(posterior[0].probs, np.exp(expected), atol=1e-4)
     np.testing.assert_allclose(posterior[0].log_prob([[0], [1]]).T, expected, atol=1e-3)
+
+
+def test_the_environments_of_a_row_in_doubt_are_those_of_any_other(monkeypatch):
+    model = zoo.built(sq.regions.chain(2), [sq.Legendre(3), sq.Categorical(3)], "complex64", 2)
+    monkeypatch.setattr(doubt, "is_doubted", lambda root, logs: logs == logs)
+    x = np.array([[np.nan, 1], [0.3, np.nan]])
+    likelihoods = {1: np.array([0.2, 1, 0.5])}
+    mean, probs = jax.jit(
+        lambda m: [(p := m.posterior(x, likelihoods=likelihoods))[0].mean(), p[1].probs]
+    )(model)
+    masses = oracle.integral(model, rules := oracle.rules(model, x[0]), keep=0)
+    zoo.assert_close(model, mean[0], rules[0][0] @ masses / masses.sum())
+    masses = oracle.integral(model, oracle.rules(model, x[1]), keep=1) * likelihoods[1]
+    zoo.assert_close(model, probs[1], masses / masses.sum())
 
 
 def test_completions_come_from_the_class_that_trailed():

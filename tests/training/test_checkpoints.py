@@ -40,9 +40,9 @@ def test_a_kept_checkpoint_resumes_where_it_stopped(fit, model, free, tmp_path, 
     steps = []
     dispatch = run.Run._dispatch
 
-    def counting(self, shuffled, taken):
-        steps.extend(taken)
-        dispatch(self, shuffled, taken)
+    def counting(self, batches, count):
+        steps.extend((self.position.step + np.arange(count)) % 19)
+        dispatch(self, batches, count)
 
     monkeypatch.setattr(run.Run, "_dispatch", counting)
     model, history = fit(start, checkpoint=shutil.copy(Path(__file__).with_name(name), tmp_path))

@@ -9,13 +9,20 @@ a scale as any, so the mark needs no table of its own, and the backward pass nee
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit.scaled import Scaled, Scaling, common_exponent, exponent_of
+from squnitary._compiler.emit.scaled import (
+    Scaled,
+    Scaling,
+    common_exponent,
+    exponent_of,
+    power_of_two,
+)
+from squnitary._compiler.emit.varying import varying_like
 
 _SPARE_BITS = 4  # beyond the mantissa, for sums of many terms that each underflow
 
@@ -35,21 +42,27 @@ def watched_sum(
     A value is in doubt if one of its operands is, or if one of its units is so small that an
     underflow would matter to it, and some product of factors that are not zero was that small too.
     """
-    magnitudes = [scaling.magnitude(term.value) for term in terms]
-    exponent = common_exponent(magnitudes, [term.exponent for term in terms])
+    units = [scaling.units(term.value) for term in terms]
+    exponent = common_exponent([each.max(1) for each in units], [term.exponent for term in terms])
     exponent += exponent & 1
-    value = scaling.sum_at(terms, exponent)
     shifts = [term.exponent - exponent for term in terms]
     limit = least_safe_exponent(weight.dtype) // scaling.degree
-    sizes = jnp.abs(jax.lax.stop_gradient(weight)).max(1)
-    is_small = _has_small_unit(scaling.units(value), sizes, shifts, limit)
+    weight = jax.lax.stop_gradient(weight)
+    # A product underflows before a large weight magnifies it.
+    largest = jnp.abs(weight).reshape(len(weight), -1).max(1, keepdims=True)
+    least = power_of_two(limit + jnp.maximum(exponent_of(largest), 0), weight.dtype)
+    is_small = _small_units(units, shifts, least)
 
     def may_be_lost() -> Array:
-        return is_small & (_smallest_product(sizes, operands.units(), shifts) < limit)
+        sizes = jnp.abs(weight).max(1)
+        is_padding = sizes.max(2, keepdims=True) == 0
+        has_small_product = _smallest_product(sizes, operands.units(), shifts) < limit
+        return (is_small & ~is_padding).any(1) & has_small_product
 
     # With dense weights no unit is ever small. On a GPU a branch would wait for the host.
     if on_cpu:
-        is_doubted = jax.lax.cond(is_small.any(), may_be_lost, lambda: is_small)
+        nowhere = varying_like(jnp.zeros(exponent.shape, bool), exponent)
+        is_doubted = jax.lax.cond(is_small.any(), may_be_lost, lambda: nowhere)
     else:
         is_doubted = may_be_lost()
     for operand_exponent in operands.exponents:
@@ -73,15 +86,13 @@ def least_safe_exponent(dtype: jnp.dtype) -> int:
     return info.minexp + info.nmant + _SPARE_BITS
 
 
-def _has_small_unit(units: Array, sizes: Array, shifts: list[Array], limit: int) -> Array:
-    """(lanes, rows). `sizes` are the weight's, and `shifts` take each term to the sum's scale."""
-    largest_by_unit = sizes.max(2)
-    is_padding = largest_by_unit == 0
-    smallest = jnp.where(is_padding[..., None], 1, units).min(1)
-    # A product underflows before a large weight, or the rescaling, magnifies it.
-    magnification = jnp.maximum(exponent_of(largest_by_unit.max(1)), 0)[:, None]
-    magnification = jnp.maximum(magnification + jnp.stack(shifts).max(0), 0)
-    return (smallest == 0) | (exponent_of(smallest) < limit + magnification)
+def _small_units(units: list[Array], shifts: list[Array], least: Array) -> Array:
+    """(lanes, width, rows): those below `least` in every term, before or after it is rescaled."""
+    largest_shift = jnp.maximum(jnp.stack(shifts).max(0), 0)
+    is_small: Any = True
+    for own, shift in zip(units, shifts, strict=True):
+        is_small &= own * power_of_two(shift - largest_shift, own.dtype)[:, None] < least[..., None]
+    return is_small
 
 
 def _smallest_product(sizes: Array, units: list[Array], shifts: list[Array]) -> Array:

@@ -112,12 +112,12 @@ class UnitScaled(NodeArithmetic):
         for (term, part), a, b in zip(parts, operands[::2], operands[1::2], strict=True):
             value += self.term(term, part, a, b, step.on_cpu)
         # The terms of a pure sum interfere, so it keeps its vector alone.
-        is_mixed = jnp.stack([(each[:, 2:] != 0).any((1, 2)) for each in operands]).any(0)
+        is_mixed = jnp.stack([(matrix_part(each) != 0).any((1, 2)) for each in operands]).any(0)
         is_kept = (jnp.arange(value.shape[1]) < 2) | is_mixed[:, None]
         return [Scaled(jnp.where(is_kept[..., None], value, 0), exponent)]
 
     def log_mass(self, root: Scaled) -> Array:
-        mass = jnp.square(root.value[:, :2, 0]).sum(1) + root.value[:, 2:, 0].sum(1)
+        mass = jnp.square(root.value[:, :2, 0]).sum(1) + matrix_part(root.value).sum((1, 2))
         return log_mass(mass, root.exponent[0])
 
     def row_weights(
@@ -158,9 +158,13 @@ class UnitScaled(NodeArithmetic):
         return _Columns(jnp.zeros(sizes.shape, jnp.int32), exponent_of(sizes), sizes == 0)
 
 
+def matrix_part(value: Array) -> Array:
+    return value[:, 2:]
+
+
 def as_matrix(value: Array) -> Array:
     """(lanes, 1, width, width), packed."""
-    return (value[:, 2:] + matrices.outer(value[:, :2]))[:, None]
+    return (matrix_part(value) + matrices.outer(value[:, :2]))[:, None]
 
 
 def _join(vector: Array, matrix: Array | None) -> Array:

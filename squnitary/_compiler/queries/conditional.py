@@ -90,12 +90,12 @@ class FromMarginals(eqx.Module):
         # The operator √O |t⟩⟨t| √O measures O and then finds the value t.
         functions, exponent = _measured_features(self.basis, root, value[:, None])
         operator = _planar.split(functions.conj().mT * functions)
-        rows = evidence.values.shape[1]
-        table = jnp.zeros((*evidence.operators.shape[1:-1], rows), evidence.values.dtype)
         parts, size, _ = operator.shape[1:]
-        table = table.at[:parts, :size, :size].set(jnp.moveaxis(operator, 0, -1))
-        operators = jnp.broadcast_to(evidence.operators, (len(evidence.operators), *table.shape))
-        operators = operators.at[evidence.operators_at[self.variable, 0]].set(table)
+        entries, own_parts, *sizes, _ = evidence.operators.shape
+        shape = entries, max(parts, own_parts), *sizes, evidence.values.shape[1]
+        operators = jnp.zeros(shape, value.dtype).at[:, :own_parts].set(evidence.operators)
+        entry = evidence.operators_at[self.variable, 0]
+        operators = operators.at[entry, :parts, :size, :size].set(jnp.moveaxis(operator, 0, -1))
         log_scale = log_mass(jnp.ones_like(value), exponent[:, 0])
         return evidence._replace(operators=operators), log_scale
 

@@ -125,7 +125,7 @@ def _rescued(
         units = scaling.units(table.value[1:])
         doubted |= ((units > 0) & (units < least)).any((0, 1))
 
-    def redo(row: Evidence) -> Masses:
+    def redo(program: Program, row: Evidence) -> Masses:
         def without(variable: Array) -> Array:
             values = row.values.at[variable].set(jnp.nan, mode="drop")
             return rescue.log_mass_by_units(program, True, Given(Evidence(values)))
@@ -133,7 +133,7 @@ def _rescued(
         logs = jax.lax.map(without, jnp.arange(len(row.values) + 1))  # the last leaves all in
         return logs[-1], logs[:-1].T
 
-    return rescue.redo_rows(masses, doubted, redo, given.evidence)
+    return rescue.redo_without_gradient(masses, doubted, redo, program, given.evidence)
 
 
 def _input_grams(fold: slopes.InputFold, weights: list[Array]) -> Array:

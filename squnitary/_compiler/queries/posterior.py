@@ -14,6 +14,7 @@ from squnitary._compiler.emit.operands import MarginalSlots, read_operand
 from squnitary._compiler.emit.scaled import log_sum, power_of_two
 from squnitary._compiler.emit.steps import Address, Tables
 from squnitary._compiler.emit.tiles import Tile
+from squnitary._compiler.emit.unit_scaled import matrix_part
 from squnitary._compiler.lower.folds import Fold
 from squnitary._compiler.lower.nodes import InputShape
 from squnitary._compiler.lower.plans import Plan
@@ -40,7 +41,6 @@ class PosteriorRows(NamedTuple):
     log_evidence: Array  # (rows,)
     values: Array  # (rows, variables): NaN where missing, and throughout an impossible row
     groups: list[GroupPosterior]
-    doubted: Array  # (rows,): where the environments may have lost a unit
 
 
 @jax.jit
@@ -48,10 +48,8 @@ def posterior(components: Components, request: Request) -> PosteriorRows:
     given, is_valid = to_given(components, request)
     log_joints = []
     environments = []
-    doubted = jnp.zeros(len(is_valid), bool)
     for group in components.groups:
-        logs, by_fold, own_doubted = group.map(lambda program: _environments(program, given))
-        doubted |= own_doubted.any(0)
+        logs, by_fold = group.map(lambda program: _environments(program, given))
         log_joints.append(components.log_probabilities(group)[:, None] + logs)
         environments.append(jax.tree.map(lambda array: array.swapaxes(0, 1), by_fold))
     log_evidence = jnp.where(is_valid, log_sum(jnp.concatenate(log_joints)), jnp.nan)
@@ -61,7 +59,7 @@ def posterior(components: Components, request: Request) -> PosteriorRows:
     ]
     log_evidence = request.with_factor(log_evidence)
     values = jnp.where(log_evidence > -jnp.inf, given.evidence.values, jnp.nan).T
-    return PosteriorRows(log_evidence, values, groups, doubted)
+    return PosteriorRows(log_evidence, values, groups)
 
 
 def plan(program: Program, batch: int, observed: np.ndarray | None = None) -> Plan:
@@ -69,14 +67,14 @@ def plan(program: Program, batch: int, observed: np.ndarray | None = None) -> Pl
     return work.plan("posterior", work.forward_loops() + work.backward_loops())
 
 
-def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Array], Array]:
-    """The log evidence, each input node's gradient of it, and the rows in doubt."""
+def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Array]]:
+    """The log evidence, and each input node's gradient of it."""
     arithmetic = Environments(given.evidence.restricts)
     schedule = program.schedule(arithmetic, given.evidence.values.shape[1])
     weights = program.fold_weights()
     grams, log_norm = norm.grams_of(program)
 
-    def block(part: Given) -> tuple[Array, dict[int, Array], Array]:
+    def block(part: Given) -> tuple[Array, dict[int, Array]]:
         part = part._replace(grams=grams)
         slots = sweep.forward(schedule, weights, part)
         root = arithmetic.root(schedule, part, slots)
@@ -88,16 +86,38 @@ def _environments(program: Program, given: Given) -> tuple[Array, dict[int, Arra
             for number, fold in enumerate(schedule.folded.folds)
             if isinstance(fold.shape, InputShape)
         }
-        doubted = jnp.zeros(schedule.rows, bool)
-        if program.watched:
-            doubted = doubt.is_doubted(root, arithmetic.log_mass(root))
-            # The environment of a unit that the evidence rules out has no bound.
-            for environments in by_fold.values():
-                doubted |= ~jnp.isfinite(environments.reshape(schedule.rows, -1).sum(1))
-        return rescue.log_masses(program, arithmetic, root, part), by_fold, doubted
+        answer = arithmetic.log_mass(root), by_fold
+        if not program.watched:
+            return answer
+        doubted = doubt.is_doubted(root, answer[0])
+        # The environment of a unit that the evidence rules out has no bound.
+        for environments in by_fold.values():
+            doubted |= ~jnp.isfinite(environments.reshape(schedule.rows, -1).sum(1))
+        row = Given(part.evidence)
+        return rescue.redo_without_gradient(answer, doubted, _by_units, program, row)
 
-    logs, by_fold, doubted = by_blocks(block, schedule.rows, given, interleaved=False)
-    return logs - log_norm, by_fold, doubted
+    logs, by_fold = by_blocks(block, schedule.rows, given, interleaved=False)
+    return logs - log_norm, by_fold
+
+
+def _by_units(program: Program, row: Given) -> tuple[Array, dict[int, Array]]:
+    """The same for one row in doubt."""
+    schedule = rescue.sweep_by_units(program, True)
+    arithmetic = schedule.arithmetic
+    weights = program.fold_weights()
+    slots = sweep.forward(schedule, weights, row)
+    root = arithmetic.root(schedule, row, slots)
+    to_root = jax.grad(lambda root: arithmetic.log_mass(root).sum(), allow_int=True)(root)
+    state = arithmetic.seed(schedule, row, slots, to_root, None)
+    cotangents = sweep.cotangents(schedule, weights, row, state)
+    by_fold = {}
+    for number, fold in enumerate(schedule.folded.folds):
+        if isinstance(fold.shape, InputShape):
+            own = np.array([schedule.slots.of_node[node] for node in fold.nodes], np.int32)
+            gradient = matrix_part(cotangents[fold.shape.width].value[own])
+            factor = power_of_two(-slots[fold.shape.width].exponent[own], gradient.dtype)
+            by_fold[number] = (gradient * factor[:, :, None] * factor[:, None])[None]
+    return arithmetic.log_mass(root), by_fold
 
 
 def _by_true_matrices(

@@ -56,16 +56,43 @@ def redo_rows(answer: Any, doubted: Array, redo: Callable[[Any], Any], arguments
             new = redo(rows_of(arguments, number[None]))
             return jax.tree.map(lambda new, old: jnp.where(is_doubted, new[0], old), new, old)
 
-        return if_anywhere(is_doubted, replaced, old)
+        return _if_anywhere(is_doubted, replaced, old)
 
     def every_row() -> Any:
         numbers = varying_like(jnp.arange(len(doubted)), doubted)
         return jax.lax.map(one_row, (numbers, answer, doubted))
 
-    return if_anywhere(doubted, every_row, answer)
+    return _if_anywhere(doubted, every_row, answer)
 
 
-def if_anywhere(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+def redo_without_gradient(
+    answer: Any, doubted: Array, redo: Callable[[Program, Any], Any], program: Program, given: Any
+) -> Any:
+    """As `redo_rows` for `redo(program, row)`. If a row is in doubt, the gradient is NaN.
+
+    A `redo` that takes a backward pass itself would need many times the compilation for its own.
+    """
+    program, given, constant = jax.lax.stop_gradient((program, given, answer))
+    redone = redo_rows(constant, doubted, partial(redo, program), given)
+
+    def with_slope(new: Array, old: Array) -> Array:
+        slope = jnp.where(doubted, jnp.nan, 1).astype(old.dtype)
+        return _value_with_slope(new, old, slope.reshape(-1, *[1] * (old.ndim - 1)))
+
+    return jax.tree.map(with_slope, redone, answer)
+
+
+@jax.custom_jvp
+def _value_with_slope(value: Array, varying: Array, slope: Array) -> Array:
+    return value
+
+
+@_value_with_slope.defjvp
+def _slope(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _value_with_slope(*primals), primals[2] * tangents[1]
+
+
+def _if_anywhere(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()` if any entry of `condition` holds, in any instance of a `vmap`."""
     return jax.lax.cond(_anywhere(condition), compute, lambda: otherwise)
 

@@ -88,7 +88,7 @@ def _sample(program: Program, key: Array, numbers: Array, _: None) -> Array:
     vectors = program.schedule(Vectors(), len(numbers), _tape_size(program))
     weights = program.fold_weights()
     gram_sweep = norm.gram_sweep(program)
-    grams, _ = norm.grams_of(program)
+    grams = norm.grams_of(program)[0]
     chooser = WithoutEvidence(gram_sweep, grams)
     shape = program.circuit.num_variables, vectors.rows
     given = Given(Evidence(jnp.full(shape, jnp.nan, program.real_dtype)), jnp.ones(shape, bool))

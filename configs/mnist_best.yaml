@@ -1,0 +1,13 @@
+# The lowest MNIST figure in docs/results.md. fashion_mnist_best.yaml explains the model.
+data:
+  name: mnist
+  validation: 5000
+model:
+  graph: {kind: chow_liu}
+  basis: {kind: cosine, size: 32, masses: histogram}
+  product: hadamard
+  unitary: false
+  width: 64
+fit:
+  epochs: 5
+  learning_rate: 0.008
