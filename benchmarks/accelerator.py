@@ -33,6 +33,9 @@ def checks(x: np.ndarray) -> dict[str, Check]:
     observed[:, 0] = False
     holed = np.where(observed, x, np.nan)
 
+    def matrix(model: sq.Model) -> np.ndarray:
+        return 1 + np.eye(model.bases[0].size)[None]
+
     def losses(model: sq.Model, complete: np.ndarray | None, incomplete: np.ndarray | None) -> Any:
         """The second loss is that of the first step's weights."""
         counted = np.ones((2, len(x)), bool)
@@ -51,6 +54,8 @@ def checks(x: np.ndarray) -> dict[str, Check]:
         "log_box": lambda model: model.log_box(0, 1, x=holed),
         "posterior": lambda model: model.posterior(x, observed)[0].probs,
         "leave_one_out": lambda model: np.exp(model.leave_one_out(x)),
+        "soft evidence": lambda model: model.log_marginal(holed, likelihoods={0: matrix(model)}),
+        "expectation": lambda model: model.expectation(sq.Operator([(1, {0: matrix(model)[0]})])),
         "project": lambda model: jax.tree.map(lambda w: 2 * w, model).project().log_prob(x),
         "draws of sample": lambda model: model.sample(key, len(x)),
         "draws of complete": lambda model: model.complete(key, x, observed),

@@ -91,6 +91,8 @@ def binary(tree: Tree) -> Tree:
 
 def lq(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """matrix = L Q with Q Q† = I, whatever its rank. Orthonormal rows come back unchanged."""
+    if len(matrix) == 1 and (length := np.linalg.norm(matrix)) > 0:
+        return np.full((1, 1), length), matrix / length  # a reflection would lose a tiny entry
     q, r = np.linalg.qr(matrix.T)
     sign = np.where(np.real(r.diagonal()) < 0, -1, 1)  # LAPACK leaves the diagonal real
     return r.T * sign, (q * sign).T

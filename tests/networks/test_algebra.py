@@ -87,6 +87,13 @@ def test_a_product_of_continuous_bases_is_exact(model):
         sq.multiply(model, shifted)
 
 
+def test_models_with_no_row_in_common_have_no_product():
+    site = np.stack([np.eye(6), np.eye(6, k=1)], 1)
+    three, five = (sq.networks.from_mps([site[:1], *[site] * 20, site[..., [k]]]) for k in (3, 5))
+    with pytest.raises(ValueError, match="zero everywhere"):
+        sq.multiply(three, five)
+
+
 def test_a_product_imposes_a_constraint_that_the_model_makes_very_unlikely():
     count, ones = 60, 2
     site = np.stack([np.eye(ones + 1), np.eye(ones + 1, k=1)], 1)

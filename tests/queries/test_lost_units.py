@@ -59,6 +59,12 @@ def test_its_posterior_is_right_even_below_the_smallest_float():
     np.testing.assert_allclose(posterior[0].log_prob([[0], [1]]).T, expected, atol=1e-3)
 
 
+def test_a_conditioned_model_keeps_the_class_that_trails():
+    label = two_classes(60).condition(UNLABELLED[0])
+    expected = log_joint(BITS[0]) - logsumexp(log_joint(BITS[0]))
+    np.testing.assert_allclose(2 * np.log(np.abs(label.weights[0][0, 0])), expected, atol=1e-3)
+
+
 def test_the_environments_of_a_row_in_doubt_are_those_of_any_other(monkeypatch):
     model = zoo.built(sq.regions.chain(2), [sq.Legendre(3), sq.Categorical(3)], "complex64", 2)
     monkeypatch.setattr(doubt, "is_doubted", lambda root, logs: logs == logs)
