@@ -19,6 +19,7 @@ from squnitary import experiments
 
 CONFIGS = Path(__file__).parent.parent / "configs" / "paper"
 LANDING_RATES = (0.05, 0.1, 0.2)
+STRUCTURE_RATES = (0.05, 0.1)
 ADAM_RATES = (0.003, 0.01, 0.03)
 
 Metrics = dict[str, Any]
@@ -50,10 +51,12 @@ STUDIES = {
         ),
     },
     "structure": {
-        "one tree": Series("unitary", (6,), overrides=(ONE_EPOCH,)),
-        "multi-split, U4": Series("multi_split", (4,)),
-        "multi-split, U2": Series("multi_split", (6,), overrides=("model.witnesses=one",)),
-        "mixture of two trees": Series("mixture", (4,)),
+        "one tree": Series("unitary", (16,), STRUCTURE_RATES, (ONE_EPOCH,)),
+        "multi-split, U4": Series("multi_split", (12,), STRUCTURE_RATES, (ONE_EPOCH,)),
+        "multi-split, U2": Series(
+            "multi_split", (16,), STRUCTURE_RATES, (ONE_EPOCH, "model.witnesses=one")
+        ),
+        "mixture of two trees": Series("mixture", (12,), STRUCTURE_RATES, (ONE_EPOCH,)),
     },
 }
 

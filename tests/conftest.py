@@ -49,8 +49,8 @@ def _watch_only_where_marked(request, monkeypatch):
     """
     from squnitary.models import watch
 
-    def unless_traced(model, circuits, is_needed=watch.is_needed):
-        return watch.is_concrete(model) and is_needed(model, circuits)
+    def unless_traced(components, is_needed=watch.is_needed):
+        return watch.is_concrete(components) and is_needed(components)
 
     if not request.node.get_closest_marker("watched"):
         monkeypatch.setattr(watch, "is_needed", unless_traced)

@@ -275,7 +275,7 @@ class Distribution(eqx.Module):
         for start_key in jax.random.split(jax.random.key(0) if key is None else key, starts):
             drawn = self._complete(start_key, request)
             rows, logs = self._ask(mode.ascend, (drawn, missing), _DEARER**2)
-            if watch.is_needed(self, self._circuits):  # the climb itself may have lost a unit
+            if watch.is_needed(self._components):  # the climb itself may have lost a unit
                 rows, logs = _likelier(*(self._with_log_prob(each) for each in (rows, drawn)))
             best = (rows, logs) if best is None else _likelier(best, (rows, logs))
         return finish(best[0], x, observed)
@@ -363,7 +363,7 @@ class Distribution(eqx.Module):
 
     def _watched_components(self) -> Components:
         components = self._components
-        return components.as_watched() if watch.is_needed(self, self._circuits) else components
+        return components.as_watched() if watch.is_needed(components) else components
 
     def _log_marginal(self, request: Request, as_free: bool = False) -> Any:
         require_resolution(self._circuits[0], self.dtype)

@@ -73,7 +73,7 @@ class Mixture(Distribution):
     def _conditioned(self, values: np.ndarray) -> "Mixture":
         logs = np.array([model.log_marginal(values) for model in self.components], float)
         with np.errstate(divide="ignore"):
-            logs += np.log(np.asarray(self.probabilities, float))
+            logs += 2 * np.log(np.abs(np.asarray(self.amplitudes, complex)[0]))
         kept = np.flatnonzero(logs > -np.inf)
         components = [self.components[number]._conditioned(values) for number in kept]
         return Mixture(components, np.exp(logs[kept] - logs.max()))

@@ -15,6 +15,7 @@ import numpy as np
 
 from squnitary._compiler.lower.nodes import fuse
 from squnitary._compiler.parallel.rows import is_concrete
+from squnitary._compiler.queries.program import Components
 from squnitary.circuit.ir import Circuit
 from squnitary.models.measurements import once_for_each_array
 
@@ -25,14 +26,14 @@ _LARGEST = 2.0**8
 _decided: ContextVar[bool | None] = ContextVar("watched", default=None)
 
 
-def is_needed(model: Any, circuits: list[Circuit]) -> bool:
-    """Whether to watch, for a model or mixture with these circuits."""
+def is_needed(components: Components) -> bool:
     decided = _decided.get()
     if decided is not None:
         return decided
-    if any(map(_has_bare_product, circuits)) or not is_concrete(model):
+    stacks = jax.tree.leaves(components.programs)
+    if any(map(_has_bare_product, components.circuits)) or not is_concrete(stacks):
         return True
-    return any(map(has_extreme_weights, jax.tree.leaves(model)))
+    return any(map(has_extreme_weights, stacks))
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def score_strata(model: Any, strata: Strata, devices: Devices, loss: Any = None)
     """As `score`, for checked rows and a model that is already projected and on the devices."""
     sums = np.zeros(4)
     # A module may produce weights, of which nothing is known here.
-    watched = not is_circuit(model) or watch.is_needed(model, model._circuits)
+    watched = not is_circuit(model) or watch.is_needed(model._components)
     dtype = real_dtype(model) if loss is None else None
     for rows, has_holes in [(strata.complete, False), (strata.incomplete, True)]:
 

@@ -126,6 +126,11 @@ def test_ordinary_rows_are_not_answered_twice(monkeypatch):
     assert (np.asarray(model.log_marginal(rows)) < -10).all()
 
 
+def test_a_component_counts_even_if_its_probability_is_below_the_floats():
+    coins = [sq.networks.from_mps([np.eye(2)[None, :, [side]]]) for side in range(2)]
+    assert sq.Mixture(coins, [1, 1e-60]).log_prob([1]) == pytest.approx(np.log(1e-60))
+
+
 def badly_scaled(product, seed):
     """Sparse free weights, with each unit in a scale of its own between 2⁻³⁵ and 2³⁵."""
     graph = sq.regions.random_tree(5, seed=2)

@@ -13,7 +13,7 @@ from jax import Array
 
 from squnitary import _xla
 from squnitary._compiler.emit.arithmetic import Arithmetic
-from squnitary._compiler.emit.scaled import log_mass, log_sum
+from squnitary._compiler.emit.scaled import exponent_of, log_mass, log_sum, times_power_of_two
 from squnitary._compiler.lower.folds import Folded, fold
 from squnitary._compiler.lower.padding import padded, resize_stacks
 from squnitary._compiler.lower.plans import Loop, Plan
@@ -125,7 +125,9 @@ class Components(eqx.Module):
         if self.amplitudes is None:
             return jnp.zeros(1, self.real_dtype)
         amplitudes = jnp.asarray(self.amplitudes)[0, np.array(group.numbers)]
-        return log_mass(jnp.square(amplitudes.real) + jnp.square(amplitudes.imag))
+        exponent = exponent_of(jnp.abs(jax.lax.stop_gradient(amplitudes)))
+        scaled = times_power_of_two(amplitudes, -exponent)  # or its square could underflow
+        return log_mass(jnp.square(scaled.real) + jnp.square(scaled.imag), exponent)
 
     def log_terms(self, query: Callable[[Program], Any]) -> Any:
         """log πᵢ + query(programᵢ), on a leading axis of components in the order of `groups`."""
