@@ -29,6 +29,7 @@ class Given(NamedTuple):
     evidence: Evidence
     free: Array | None = None  # (variables, rows or 1): missing, and restricted by nothing
     grams: Tables | None = None  # each node's ∫ ℓℓ†, where unitarity does not make it I
+    is_read: Array | None = None  # (lanes, rows) of one step, if some of its values are never read
 
 
 class Backward(NamedTuple):
@@ -138,6 +139,7 @@ class NodeArithmetic(Arithmetic):
             exponents = _operand_exponents(step, slots)
             values = operands if exponents else []  # an input's operand is its evidence
             watched = doubt.Operands(exponents, lambda: list(map(self.scaling.units, values)))
+            watched = watched._replace(is_read=given.is_read)
             value = doubt.watched_sum(self.scaling, terms, weight, watched, step.on_cpu)
         else:
             value = self.scaling.sum(terms)

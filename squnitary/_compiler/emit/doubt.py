@@ -32,6 +32,7 @@ class Operands(NamedTuple):
 
     exponents: list[Array]  # (lanes, rows)
     units: Callable[[], list[Array]]  # (lanes, width, rows), as `Scaling.units` gives them
+    is_read: Array | None = None  # (lanes, rows): where the result matters, if not everywhere
 
 
 def watched_sum(
@@ -52,6 +53,8 @@ def watched_sum(
     largest = jnp.abs(weight).reshape(len(weight), -1).max(1, keepdims=True)
     least = power_of_two(limit + jnp.maximum(exponent_of(largest), 0), weight.dtype)
     is_small = _small_units(units, shifts, least)
+    if operands.is_read is not None:
+        is_small &= operands.is_read[:, None]
 
     def may_be_lost() -> Array:
         sizes = jnp.abs(weight).max(1)

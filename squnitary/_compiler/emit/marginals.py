@@ -33,7 +33,7 @@ from squnitary._compiler.emit.tiles import Tile, for_tiles
 from squnitary._compiler.emit.vectors import Vectors
 from squnitary._compiler.lower.nodes import InputShape, Shape
 from squnitary._compiler.lower.schedule import Sweep
-from squnitary._compiler.lower.status import MIXED, PRUNED, status_of
+from squnitary._compiler.lower.status import MIXED, PRUNED, PURE, status_of
 
 _VECTORS = Vectors()
 
@@ -87,7 +87,8 @@ class Marginals(Arithmetic):
         self, step: Step, weight: Array, given: Given, slots: MarginalSlots
     ) -> MarginalSlots:
         shape = step.stage.shape
-        slots = slots._replace(vectors=_VECTORS.forward_step(step, weight, given, slots.vectors))
+        if_pure = given._replace(is_read=take(slots.status, step.lanes.result.node) == PURE)
+        slots = slots._replace(vectors=_VECTORS.forward_step(step, weight, if_pure, slots.vectors))
         if isinstance(shape, InputShape):
             if not self.restricted:
                 return slots
