@@ -115,6 +115,27 @@ def test_a_module_gets_landing_on_its_circuit_and_adam_on_the_rest(tmp_path):
     assert history.train[-1] < history.train[0] and "loss" in repr(history)
 
 
+class Tied(eqx.Module):
+    """A chain whose three inputs are one matrix."""
+
+    shared: jax.Array
+
+    def model(self):
+        circuit = sq.circuit.build(sq.regions.chain(3), sq.Categorical(2), width=1)
+        inputs = {layer: sq.optim.semi_unitary(self.shared) for [layer] in circuit.input_layers}
+        sums = {layer: jnp.ones((1, 1)) for layer in circuit.weight_shapes if layer not in inputs}
+        return sq.Model.from_layer_weights(circuit, inputs | sums)
+
+    def log_prob(self, x):
+        return self.model().log_prob(x)
+
+
+def test_tied_weights_learn_from_all_their_variables():
+    bits = np.random.default_rng(0).random((64, 3)) < [0.1, 0.2, 0.6]
+    tied, _ = sq.fit(Tied(jnp.ones((1, 2))), bits * 1, epochs=100, validation=False, progress=False)
+    np.testing.assert_allclose(oracle.joint(tied.model())[1].sum(), bits.mean(), atol=0.01)
+
+
 class Lazy:
     """As strict as HDF5, and it cannot be read whole."""
 
