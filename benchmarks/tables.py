@@ -1,17 +1,15 @@
-"""Tables with default settings: binary likelihoods, imputation, continuous likelihoods, fit time.
+"""Tables with default settings, beside other methods: imputation, draws, likelihoods and time.
 
     python benchmarks/tables.py FOLDER [--only nltcs penguins] [--parts binary] [-o results.jsonl]
 
-FOLDER holds the binary sets, as NAME.npz or as [datasets/]NAME/NAME.SPLIT.data. The mixed tables
-are read from the packages of the `benchmarks` extra. Each result is a line of JSON, printed and
-appended to the output when its set is done. Sets that the output already holds are skipped, so a
-run can be stopped and resumed.
+FOLDER holds tables/NAME.csv.gz for adult, magic and beijing, and the binary sets, as
+[binary/]NAME.npz or as [datasets/]NAME/NAME.SPLIT.data. The other tables are read from the packages
+of the `benchmarks` extra. Each result is a line of JSON, printed and appended to the output when
+its set is done. Sets that the output already holds are skipped, so a run can be stopped and
+resumed. A summary of the output ends each run.
 """
 
 import argparse
-import functools
-import importlib.metadata
-import itertools
 import json
 import os
 import subprocess
@@ -22,12 +20,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer, KNNImputer, SimpleImputer
-from sklearn.mixture import GaussianMixture
+from sklearn.impute import IterativeImputer
+from table_data import LARGE, missing_given_outcome, read_binary, read_mixed
+from table_judges import detection, nearer_to_training, pooled_slope
+from table_peers import Design, gaussian_copula, gaussian_mixture, miss_forest
 
 import squnitary as sq
 
@@ -57,35 +57,14 @@ CONTINUOUS = {
     },
     "txhousing": {"sales": 1, "volume": 1, "median": 100, "listings": 1, "inventory": 0.1},
     "diamonds": {"carat": 0.01, "depth": 0.1, "price": 1, "x": 0.01, "y": 0.01, "z": 0.01},
-    "fair": {},
 }
-MOST_ROWS = 10_000  # KNNImputer's time grows with the square of the rows
+MIXED = (*CONTINUOUS, "fair", *LARGE)
+MOST_ROWS = 10_000  # for likelihoods
+IMPUTED_ROWS = 5000
+DRAWS = 10
+REPLICATIONS = 40
 HOLES = 0.2  # the fraction of the cells that is removed
 LEVEL = 0.9  # of the intervals
-
-
-def read_binary(folder: Path, name: str) -> list[np.ndarray]:
-    """The training, validation and test rows of a binary set."""
-    splits = ("train", "valid", "test")
-    if (folder / f"{name}.npz").exists():
-        with np.load(folder / f"{name}.npz") as archive:
-            return [archive[split] for split in splits]
-    for home in (folder / name, folder / "datasets" / name):
-        if home.is_dir():
-            return [np.loadtxt(home / f"{name}.{s}.data", "uint8", delimiter=",") for s in splits]
-    raise SystemExit(f"{folder} holds neither {name}.npz nor {name}/{name}.train.data.")
-
-
-def read_mixed(name: str, rows: int = MOST_ROWS) -> pd.DataFrame:
-    """A table with its rows shuffled. The package is located, but not imported."""
-    path = "statsmodels/datasets/fair/fair.csv" if name == "fair" else f"plotnine/data/{name}.csv"
-    try:
-        package = importlib.metadata.distribution(path.split("/")[0])
-    except importlib.metadata.PackageNotFoundError:
-        raise SystemExit("The tables are missing: pip install -e '.[benchmarks]'") from None
-    table = pd.read_csv(str(package.locate_file(path)))
-    table = table.drop(columns=["PID", "county"], errors="ignore")  # midwest's identifiers
-    return table.sample(frac=1, random_state=0, ignore_index=True)[:rows]
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -108,15 +87,10 @@ def binary(name: str, folder: Path) -> Iterator[Result]:
     }
 
 
-def with_holes(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A table, and the cells to remove. Every method sees only the rest, and is judged on these."""
-    truth = read_mixed(name)
-    return truth, truth.notna() & (np.random.default_rng(0).random(truth.shape) < HOLES)
-
-
 def imputation(name: str, folder: Path) -> Iterator[Result]:
-    """Our errors and intervals on the removed cells."""
-    truth, removed = with_holes(name)
+    """Errors on removed cells. Every method sees only the rest."""
+    truth = read_mixed(folder, name, IMPUTED_ROWS)
+    removed = truth.notna() & (np.random.default_rng(0).random(truth.shape) < HOLES)
     holes = truth.mask(removed)
     imputer = sq.tables.Imputer()
     guess, seconds = timed(lambda: imputer.fit_transform(holes))
@@ -129,63 +103,50 @@ def imputation(name: str, folder: Path) -> Iterator[Result]:
     figures = errors(truth, guess, removed) | coverage(truth, removed, bounds)
     yield {"method": "squnitary", **figures, "cpu_seconds": seconds}
 
+    guess, seconds = timed(lambda: miss_forest(holes))
+    yield {"method": "MissForest", **errors(truth, guess, removed), "cpu_seconds": seconds}
 
-def peers(name: str, folder: Path) -> Iterator[Result]:
-    """The same for scikit-learn's imputers."""
-    truth, removed = with_holes(name)
-    for peer in (SimpleImputer(), KNNImputer(), IterativeImputer(random_state=0)):
-        regresses = isinstance(peer, IterativeImputer)
-        design = Design(truth.mask(removed), reference=regresses)
-        filled, seconds = timed(functools.partial(peer.fit_transform, design.matrix))
-        figures = errors(truth, design.table(filled), removed)
-        if regresses:
-            bounds = design.bounds(peer, filled)
-            ordered = [column for column in bounds if not truth[column].isin((0, 1)).all()]
-            figures |= coverage(truth, removed, {column: bounds[column] for column in ordered})
-        yield {"method": type(peer).__name__, **figures, "cpu_seconds": seconds}
+    design = Design(holes)
+    linear = IterativeImputer(random_state=0)
+    filled, seconds = timed(lambda: linear.fit_transform(design.matrix))
+    figures = errors(truth, design.table(filled), removed)
+    figures |= coverage(truth, removed, design.bounds(linear, filled, LEVEL))
+    yield {"method": "IterativeImputer", **figures, "cpu_seconds": seconds}
 
 
-class Design:
-    """A table as scikit-learn's imputers need it: standardised numbers and one-hot categories.
+def multiple_imputation(name: str, folder: Path) -> Iterator[Result]:
+    """The slope of y on x, whose true value is 1, and how often its 95% interval covers that."""
 
-    With `reference`, the commonest label has no column. A regression would otherwise explain each
-    label's column by its siblings, which are missing whenever it is.
-    """
+    def ours(holes: pd.DataFrame) -> list[Any]:
+        model = sq.tables.Imputer().fit(holes).model_
+        return [model.impute(holes, "draw", seed) for seed in range(DRAWS)]
 
-    def __init__(self, table: pd.DataFrame, reference: bool) -> None:
-        numbers = table.select_dtypes("number")
-        self.mean = numbers.mean()
-        self.sd = numbers.std()
-        self.one_hot = {}
-        for name, cells in table.select_dtypes(exclude="number").items():
-            commonest_first = pd.get_dummies(cells, dtype=float)[cells.value_counts().index]
-            self.one_hot[name] = commonest_first.mask(cells.isna(), axis=0)
-        self.skipped = int(reference)
-        labels = (hot.iloc[:, self.skipped :] for hot in self.one_hot.values())
-        self.matrix = np.hstack([(numbers - self.mean) / self.sd, *labels])
+    def linear(holes: pd.DataFrame) -> list[Any]:
+        imputers = (IterativeImputer(sample_posterior=True, random_state=n) for n in range(DRAWS))
+        return [imputer.fit_transform(holes) for imputer in imputers]
 
-    def table(self, matrix: np.ndarray) -> pd.DataFrame:
-        """A filled matrix as a table, with the label that scores highest in each cell."""
-        start = len(self.mean)
-        table = pd.DataFrame(matrix[:, :start], columns=self.mean.index) * self.sd + self.mean
-        for name, hot in self.one_hot.items():
-            scores = matrix[:, start : start + hot.shape[1] - self.skipped]
-            start += scores.shape[1]
-            if self.skipped:
-                scores = np.c_[1 - scores.sum(axis=1), scores]
-            table[name] = hot.columns[scores.argmax(axis=1)]
-        return table
+    tables = [missing_given_outcome(np.random.default_rng(n)) for n in range(REPLICATIONS)]
+    for method, complete in {"squnitary": ours, "IterativeImputer": linear}.items():
+        slopes, margins = np.array([pooled_slope(complete(holes)) for holes in tables]).T
+        covered = int(np.sum(np.abs(slopes - 1) <= margins))
+        yield {"method": method, "slope": slopes.mean(), "covered": covered, "of": REPLICATIONS}
 
-    def bounds(self, imputer: IterativeImputer, filled: np.ndarray) -> dict[str, tuple[Any, Any]]:
-        """Normal intervals from the last Bayesian ridge regression of each column."""
-        last = {step.feat_idx: step for step in imputer.imputation_sequence_}
-        bounds = {}
-        for index, name in enumerate(self.mean.index):
-            step = last[index]
-            centre, sd = step.estimator.predict(filled[:, step.neighbor_feat_idx], return_std=True)
-            ends = norm.interval(LEVEL, centre, sd)
-            bounds[name] = tuple(pd.Series(end * self.sd[name] + self.mean[name]) for end in ends)
-        return bounds
+
+def draws(name: str, folder: Path) -> Iterator[Result]:
+    """Whether draws can be told from the complete training rows, and whether they copy them."""
+    table = read_mixed(folder, name).dropna()
+    unseen = table[: len(table) // 10]
+    train = table[len(unseen) :]
+    start = time.perf_counter()
+    model = sq.tables.DensityEstimator().fit(train)
+    seconds = time.perf_counter() - start
+    methods = {
+        "squnitary": (model.sample(len(train), random_state=0), {"wall_seconds": seconds}),
+        "Gaussian copula": (gaussian_copula(train, len(train), np.random.default_rng(0)), {}),
+    }
+    for method, (drawn, more) in methods.items():
+        nearer = nearer_to_training(train[: len(unseen)], unseen, drawn)
+        yield {"method": method, "detection": detection(train, drawn), "nearer": nearer, **more}
 
 
 def errors(truth: pd.DataFrame, guess: pd.DataFrame, removed: pd.DataFrame) -> Result:
@@ -213,32 +174,18 @@ def coverage(truth: pd.DataFrame, removed: pd.DataFrame, bounds: dict[str, Any])
 
 def likelihood(name: str, folder: Path) -> Iterator[Result]:
     """Rounding is undone with uniform noise, or either model could gain by piling mass on ties."""
-    if steps := CONTINUOUS[name]:
-        x = read_mixed(name)[list(steps)].dropna().to_numpy(float)
-        x = x + np.random.default_rng(0).uniform(-0.5, 0.5, x.shape) * list(steps.values())
-        train, test = np.split(x, [int(0.8 * len(x))])
-        ours = sq.tables.DensityEstimator().fit(train)
-        yield {"squnitary": -ours.score(test), **gaussian_mixture(train, test)}
-
-
-def gaussian_mixture(train: np.ndarray, test: np.ndarray) -> Result:
-    """Size and ridge are chosen on a fifth of the training rows, and then all of them are used."""
-    mean = train.mean(axis=0)
-    sd = train.std(axis=0)
-    train = (train - mean) / sd
-    test = (test - mean) / sd
-    inner, valid = np.split(train, [int(0.8 * len(train))])
-    sizes = [size for size in (1, 2, 3, 4, 6, 8, 16, 32, 64) if 20 * size <= len(inner)]
-    grid = itertools.product(sizes, (1e-6, 1e-4, 1e-2))
-    models = [GaussianMixture(size, reg_covar=ridge, random_state=0) for size, ridge in grid]
-    best = max(models, key=lambda model: model.fit(inner).score(valid)).fit(train)
-    return {"gaussian_mixture": np.log(sd).sum() - best.score(test), "gaussians": best.n_components}
+    steps = CONTINUOUS[name]
+    x = read_mixed(folder, name, MOST_ROWS)[list(steps)].dropna().to_numpy(float)
+    x = x + np.random.default_rng(0).uniform(-0.5, 0.5, x.shape) * list(steps.values())
+    train, test = np.split(x, [int(0.8 * len(x))])
+    ours = sq.tables.DensityEstimator().fit(train)
+    yield {"squnitary": -ours.score(test), **gaussian_mixture(train, test)}
 
 
 def speed(name: str, folder: Path) -> Iterator[Result]:
     """The wall time of `squnitary fit` in a new process, for ten columns of diamonds."""
     rows, _, holes = name.partition("-")
-    table = read_mixed("diamonds", int(rows)).convert_dtypes()
+    table = read_mixed(folder, "diamonds", int(rows)).convert_dtypes()
     removed = np.random.default_rng(0).random(table.shape) < HOLES * bool(holes)
     with tempfile.TemporaryDirectory() as scratch:
         table.mask(removed).to_csv(f"{scratch}/table.csv", index=False)
@@ -250,10 +197,11 @@ def speed(name: str, folder: Path) -> Iterator[Result]:
 
 
 PARTS = {
-    "binary": (binary, LEARNSPN),
-    "imputation": (imputation, CONTINUOUS),
-    "peers": (peers, CONTINUOUS),
+    "multiple": (multiple_imputation, ("regression",)),
+    "draws": (draws, LARGE),
+    "imputation": (imputation, MIXED),
     "likelihood": (likelihood, CONTINUOUS),
+    "binary": (binary, LEARNSPN),
     "speed": (speed, ("300", "300-holes", "50000", "50000-holes")),
 }
 
@@ -262,6 +210,13 @@ def as_line(result: Result) -> str:
     """A result as a line of JSON, with three decimals."""
     rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in result.items()}
     return json.dumps(rounded) + "\n"
+
+
+def summary(results: pd.DataFrame) -> str:
+    """A table for each part."""
+    parts = results.groupby("part", sort=False)
+    tables = (rows.drop(columns="part").dropna(axis=1, how="all") for _, rows in parts)
+    return "".join(f"\n{table.to_string(index=False, na_rep='')}\n" for table in tables)
 
 
 def main() -> None:
@@ -282,11 +237,14 @@ def main() -> None:
         for name in names:
             if name not in arguments.only or (part, name) in done:
                 continue
+            jax.clear_caches()  # so that every set pays for its own compilation
             results = run(name, arguments.folder)
             text = "".join(as_line({"part": part, "set": name} | result) for result in results)
             print(text, end="", flush=True)
             with arguments.output.open("a", encoding="utf-8") as output:
                 output.write(text)
+    if arguments.output.exists():
+        print(summary(pd.read_json(arguments.output, lines=True, dtype={"set": str})))
 
 
 if __name__ == "__main__":

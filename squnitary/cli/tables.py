@@ -53,6 +53,11 @@ def _add_score(subparsers: Any) -> None:
     parser = _add_command(subparsers, "score", "add a log_prob column to a table")
     _add_table(parser)
     _add_output(parser)
+    parser.add_argument(
+        "--explain",
+        action="store_true",
+        help="also add each cell's surprise given the rest of its row, and the strangest column",
+    )
 
 
 def _add_impute(subparsers: Any) -> None:
@@ -83,6 +88,15 @@ def _add_sample(subparsers: Any) -> None:
     )
     _add_given(parser)
     _add_output(parser)
+    parser.add_argument(
+        "--report",
+        metavar="PAGE",
+        help="also write pictures of real and drawn columns and pairs (.html, .pdf, .png or .svg)",
+    )
+    parser.add_argument(
+        "--real", metavar="TABLE", help="the real rows of the report (default: those of training)"
+    )
+    _add_reading(parser)
     _add_seed(parser)
 
 
@@ -99,6 +113,10 @@ def _add_inspect(subparsers: Any) -> None:
 
 def _add_table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", help="a CSV or Parquet file")
+    _add_reading(parser)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading CSV")
     group.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
     group.add_argument(

@@ -18,6 +18,7 @@ from squnitary import tables
 from squnitary.files import replacing
 from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths
 from squnitary.tables.columns.kinds import Categories, Column, Numbers
+from squnitary.tables.columns.names import require_column, with_names
 from squnitary.tables.files.reading import Options, Sheet, read_sheet
 from squnitary.tables.files.results import Result, suits, with_mark, write_results
 from squnitary.tables.files.writing import write_table, write_text
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from squnitary.tables.model.table import TableModel
 
 MAX_DRAWS = 1000
+REPORT_ROWS = 5000  # the fewest that are drawn for a report
 
 
 def run(name: str, arguments: Namespace) -> None:
@@ -73,8 +75,12 @@ def fit(arguments: Namespace) -> None:
 def score(arguments: Namespace) -> None:
     """Write the table with a column of log probabilities."""
     model = _load_model(arguments)
-    sheet = _read_table(arguments, model)
+    sheet = _read_table(arguments, model, arguments.table)
     scores = pd.DataFrame({"log_prob": model.log_prob(sheet.values).round(5)}, sheet.cells.index)
+    if arguments.explain:
+        surprises = model.explain(sheet.values).dropna(axis=1, how="all")
+        strangest = surprises.dropna(how="all").idxmax(axis=1) if surprises.size else None
+        scores = scores.assign(strangest=strangest).join(surprises.round(2).add_suffix("_surprise"))
     results = [Result(sheet.values, scores)]
     write_results(sheet, results, model.columns, model.styles, arguments.output)
 
@@ -82,7 +88,7 @@ def score(arguments: Namespace) -> None:
 def impute(arguments: Namespace) -> None:
     """Write the table with its holes filled: once, or once for each draw."""
     model = _load_model(arguments)
-    sheet = _read_table(arguments, model)
+    sheet = _read_table(arguments, model, arguments.table)
     count = arguments.draws or 1
     most = max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))
     if count > most:
@@ -108,7 +114,15 @@ def impute(arguments: Namespace) -> None:
 def sample(arguments: Namespace) -> None:
     """Write new rows."""
     model = _load_model(arguments)
-    drawn = model.sample(arguments.rows, _conditions(model, arguments.given), arguments.seed)
+    given = _conditions(model, arguments.given)
+    drawn = model.sample(arguments.rows, given, arguments.seed)
+    if arguments.report:
+        enough = (
+            drawn if len(drawn) >= REPORT_ROWS else model.sample(REPORT_ROWS, given, arguments.seed)
+        )
+        _write_report(arguments, model, enough)
+    elif arguments.real:
+        raise ValueError("--real names the rows that --report shows. Add --report PAGE.html.")
     styles = {name: with_mark(style, ".") for name, style in model.styles.items()}
     write_table(drawn, arguments.output, styles=styles)
 
@@ -129,14 +143,39 @@ def inspect(arguments: Namespace) -> None:
     write_text(describe_model(_load_model(arguments)) + "\n", None)
 
 
+def _write_report(arguments: Namespace, model: "TableModel", drawn: pd.DataFrame) -> None:
+    from squnitary.tables.files import report
+    from squnitary.tables.model.tallies import tally
+
+    if Path(arguments.report).suffix.lower() not in report.SUFFIXES:
+        raise ValueError(f"The name of a report ends in one of {', '.join(report.SUFFIXES)}.")
+    real = model.tallies
+    if arguments.real:
+        table = _read_table(arguments, model, arguments.real).values
+        table = with_names(table, list(drawn.columns))
+        for column in model.variables:
+            if column.name in drawn.columns:
+                require_column(column.name, list(table.columns))
+        real = tally(model.columns, table)
+    if real is None:
+        raise ValueError(f"{arguments.model} keeps no counts of its table. Add --real TABLE.")
+    title = f"{len(drawn):,} rows drawn from {Path(arguments.model).name}"
+    if arguments.given:
+        title += f" given {', '.join(arguments.given)}, beside all the real rows"
+    with replacing(arguments.report) as temporary:
+        report.write_report(
+            temporary, model.columns, real, tally(model.columns, drawn, real), title
+        )
+
+
 def _load_model(arguments: Namespace) -> "TableModel":
     arguments.prepare_jax()
     return tables.load(arguments.model)
 
 
-def _read_table(arguments: Namespace, model: "TableModel") -> Sheet:
+def _read_table(arguments: Namespace, model: "TableModel", path: str) -> Sheet:
     parsed = [column.name for column in model.columns if _holds_values(column)]
-    return read_sheet(arguments.table, _reading_options(arguments, model.missing), only=parsed)
+    return read_sheet(path, _reading_options(arguments, model.missing), only=parsed)
 
 
 def _holds_values(column: Column) -> bool:
@@ -160,12 +199,28 @@ def _reading_options(arguments: Namespace, missing: tuple[str, ...] | None) -> O
 
 
 def _require_separate_output(arguments: Namespace) -> None:
-    """A model must not replace its table, nor a table its model."""
-    output = getattr(arguments, "output", None)
-    source = getattr(arguments, "model", None) or arguments.table
+    """A model must not replace its table, nor a table its model, nor a report any other file."""
+    paths = vars(arguments)
+    source = "model" if "model" in paths else "table"
+    pairs = [
+        ("output", source),
+        ("output", "real"),
+        *(("report", other) for other in ("model", "real", "output")),
+    ]
+    for written, kept in pairs:
+        if (
+            paths.get(written)
+            and paths.get(kept)
+            and _is_same_file(Path(paths[written]), Path(paths[kept]))
+        ):
+            raise ValueError(f"The {written} would overwrite {paths[kept]}. Choose another name.")
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
     # Paths that differ can name one file, as where the file system ignores letter case.
-    if output and Path(output).exists() and Path(output).samefile(source):
-        raise ValueError(f"The output would overwrite {source}. Choose another name.")
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return first.resolve() == second.resolve()
 
 
 def _conditions(model: "TableModel", texts: list[str]) -> dict[str, Any]:

@@ -51,6 +51,17 @@ def leave_one_out(components: Components, request: Request, may_have_holes: bool
     return jnp.where(is_valid[:, None] & ~missing.T, logs, jnp.nan)
 
 
+@partial(jax.jit, static_argnames="may_have_holes")
+def log_masses(components: Components, request: Request, may_have_holes: bool) -> Array:
+    """(rows, 1 + variables): the log probability of the row, and then that without each value.
+
+    Unlike their ratios, these add up over the components of a mixture. All circuits are trees.
+    """
+    given, _ = to_given(components, request)
+    masses = _incomplete_rows if may_have_holes else _complete_rows
+    return jnp.column_stack(components.log_mix(lambda program: masses(program, given)))
+
+
 def plan(program: Program, batch: int) -> Plan:
     """For complete rows."""
     vectors = program.schedule(Vectors(), batch)

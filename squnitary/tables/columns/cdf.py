@@ -3,6 +3,7 @@
 import numpy as np
 
 from squnitary.tables.columns.daily import DailyPattern
+from squnitary.tables.columns.grids import Grid
 from squnitary.tables.columns.sentinels import Sentinel
 from squnitary.tables.columns.transforms import Transform
 
@@ -98,11 +99,12 @@ class Cdf:
         nearest = self._sentinels[np.searchsorted(ends[:-1], levels)]
         return np.where((levels < first) | (levels > last), nearest, values)
 
-    def edges(self, bins: int) -> tuple[float, ...]:
+    def edges(self, bins: int, grid: Grid | None = None) -> tuple[float, ...]:
         """Levels that cut the ordinary values into at most `bins` bins, and add one a sentinel."""
-        ordinary = np.diff(self._transform.edges(bins)) * self._ordinary_mass
+        edges = self._transform.edges(bins, grid)
         if not len(self._sentinels):
-            return self._transform.edges(bins)
+            return edges
+        ordinary = np.diff(edges) * self._ordinary_mass
         masses = [*self._masses[self._is_low], *ordinary, *self._masses[~self._is_low]]
         return (0.0, *np.cumsum(masses)[:-1].tolist(), 1.0)
 

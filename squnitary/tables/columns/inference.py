@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
 from squnitary.tables.columns.cells import (
     FEW_AMOUNTS,
@@ -19,7 +20,7 @@ from squnitary.tables.columns.cells import (
     label,
     map_labels,
 )
-from squnitary.tables.columns.kinds import Categories, Column, Ignored
+from squnitary.tables.columns.kinds import MAX_STATES, Categories, Column, Ignored
 from squnitary.tables.columns.names import require_column
 from squnitary.tables.columns.ordered import LARGEST_INTEGER, fit_ordered
 from squnitary.tables.columns.pairs import Pair, with_pairs
@@ -28,6 +29,7 @@ from squnitary.tables.notes import first_cell, note
 
 TYPES = ("categorical", "boolean", "integer", "continuous", "date")
 MAX_COLUMNS = 1_000
+_ALL_STATES = 1 << 15
 _LEAST_LONG_CODE = 1e15  # nobody counts or measures to sixteen digits
 _FEW_VALUES = 20  # so few that all may differ by chance
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
@@ -67,13 +69,18 @@ def infer_columns(
             f"The table has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
             "Drop some, or build a model with sq.compile."
         )
+    # Every variable is padded to the most states that any has.
+    most_states = int(np.clip(_ALL_STATES // max(count, 1), 64, MAX_STATES))
     columns: list[Column] = []
     for name in names:
         if name in drop:
             columns.append(Ignored(name, "dropped"))
         else:
             cells = frame.loc[:, name].dropna()
-            columns.append(_fit_column(name, cells, types.get(name), bounds.get(name)))
+            column = _fit_column(name, cells, types.get(name), bounds.get(name))
+            if isinstance(column, Categories):
+                column = replace(column, most_states=most_states)
+            columns.append(column)
     return with_pairs(columns, frame, at_most)
 
 

@@ -4,7 +4,7 @@ The fields of these classes are stored in model files, so their names and tags c
 """
 
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,7 +26,7 @@ from squnitary.tables.columns.times import Zone, as_clock_seconds, as_compact, a
 from squnitary.tables.columns.transforms import Transform
 from squnitary.tables.notes import first_cell, note
 
-MAX_STATES = 64  # the rarest labels share the last state
+MAX_STATES = 1024
 _BOOLEAN_NOVELTY = 1e-6  # the probability of a third value in a boolean column
 _SHOWN_LABELS = 4
 
@@ -62,18 +62,21 @@ class Ignored(msgspec.Struct, frozen=True, tag="ignored"):
         return f"not modelled: {reasons[self.kind]}"
 
 
-class Categories(msgspec.Struct, frozen=True, tag="categories"):
+class Categories(msgspec.Struct, frozen=True, tag="categories", omit_defaults=True):
     """An unordered column.
 
     Attributes:
         labels: False then true in a boolean column, and otherwise the commonest first.
         counts: How often training saw each label.
+        most_states: Past this many, the rarest labels share the last state. The default is that of
+            the files of version 1.
     """
 
     name: str
     kind: Literal["categorical", "boolean", "constant"]
     labels: tuple[bool | int | float | str, ...]
     counts: tuple[int, ...]
+    most_states: Annotated[int, msgspec.Meta(ge=2, le=MAX_STATES)] = 64
 
     def __post_init__(self) -> None:
         if len(self.labels) != len(self.counts) or min(self.counts, default=0) < 1:
@@ -82,7 +85,7 @@ class Categories(msgspec.Struct, frozen=True, tag="categories"):
     @property
     def states(self) -> int:
         """The number of states of the circuit's variable."""
-        return min(len(self.labels), MAX_STATES)
+        return min(len(self.labels), self.most_states)
 
     @property
     def masses(self) -> np.ndarray:
@@ -99,7 +102,7 @@ class Categories(msgspec.Struct, frozen=True, tag="categories"):
     @property
     def label_states(self) -> np.ndarray:
         """(labels,) the state of each label."""
-        return np.minimum(np.arange(len(self.labels)), MAX_STATES - 1)
+        return np.minimum(np.arange(len(self.labels)), self.most_states - 1)
 
     @property
     def label_fractions(self) -> np.ndarray:

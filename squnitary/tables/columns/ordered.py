@@ -95,14 +95,16 @@ def describe_values(
         grid = None  # the other kinds come back in whole units as it is
     daily = fit_daily_pattern(ordinary, grid.spacing if grid else 1) if kind == "time" else None
     stretched = ordinary if daily is None else daily.stretch(ordinary)
-    transform = fit_transform(stretched, integer=kind in ("integer", "date"))
+    step = grid.spacing if grid is not None and kind == "continuous" else 0
+    transform = fit_transform(stretched, kind in ("integer", "date"), step)
+    cdf = Cdf(transform, daily, sentinels)
     bins = int(np.clip(2 * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
     low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
     return Numbers(
         name,
         kind,
         transform,
-        Cdf(transform, daily, sentinels).edges(bins),
+        cdf.edges(bins, grid if daily is None else None),
         bounds=(low, high),
         grid=grid,
         sentinels=sentinels,

@@ -7,12 +7,18 @@ from functools import cached_property
 
 import msgspec
 import numpy as np
+from scipy.special import pdtrc
+
+from squnitary.tables.columns.grids import Grid
 
 _POWER = 3.0  # the mass beyond a distance d falls as d⁻³, so the mean and the variance exist
 _MASS_BEYOND_BOUND = 1e-9  # the tail at an end that looks like a hard bound
 _LEVEL_MARGIN = 2 * _MASS_BEYOND_BOUND  # from 0 and 1, so that no draw passes a hard bound
 _HISTOGRAMS = 4  # shifted against each other, and averaged
 _LEAST_BIN = 1e-6
+_MOST_PEAKS = 1000
+_PEAK_CHANCE = 0.01  # that smoothing alone would give a value so many rows
+_LEAST_PEAK_ROWS = 4
 
 
 class Transform(msgspec.Struct, frozen=True, dict=True):
@@ -82,15 +88,23 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
         values = np.interp(levels, knot_levels, knots) - low_scale * below + high_scale * above
         return np.floor(values + 0.5) if self.integer else values
 
-    def edges(self, bins: int) -> tuple[float, ...]:
+    def edges(self, bins: int, grid: Grid | None = None) -> tuple[float, ...]:
         """Levels that cut the column into at most `bins` bins, narrower towards its ends.
 
-        No integer or spike is cut in two.
+        No integer or spike is cut in two, nor the values that round to one of the `grid`.
         """
         even = np.arange(1, bins) / bins
         wanted = 0.2 * even + 0.8 * (1 - np.cos(np.pi * even)) / 2
         values = self.inverse(wanted)
-        lower, upper = self.interval(values, values)
+        margin = 0 if grid is None else grid.spacing / 2
+        values = values if grid is None else grid.round(values)
+        # Of integers, the one halfway between two steps goes with the lower.
+        lower, upper = self.interval(
+            values - margin + self.integer * bool(margin) / 4, values + margin
+        )
+        if grid is not None:  # a bin beyond the training values would hold nothing to draw
+            lower = np.where(values - margin > self.knots[0] + self.integer, lower, upper)
+            upper = np.where(values + margin < self.knots[-1] - self.integer, upper, lower)
         edges = np.unique(np.where(wanted - lower < upper - wanted, lower, upper))
         kept = (np.diff(edges, prepend=0) > _LEAST_BIN) & (edges < 1 - _LEAST_BIN)
         return (0.0, *edges[kept].tolist(), 1.0)
@@ -119,16 +133,21 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
         return log_beyond + np.log(_POWER) - np.log(start)
 
 
-def fit_transform(values: np.ndarray, integer: bool) -> Transform:
+def fit_transform(values: np.ndarray, integer: bool, step: float = 0) -> Transform:
     """A transform in which frequent values keep their frequencies, and the rest are smoothed.
 
     Args:
         values: (rows,) finite numbers, of which at least two differ.
         integer: Whether the column holds only integers.
+        step: What other values are rounded to, if anything. A frequent value then stands for all
+            that round to it, unless it is a spike.
     """
     distinct, counts = np.unique(values, return_counts=True)
     margin = 0.5 if integer else 0.0
-    frequent = counts >= max(8, len(values) / 500) if integer else _is_spike(counts)
+    certain = counts >= max(8, len(values) / 500) if integer else _is_spike(counts)
+    half_step = margin or step / 2
+    frequent = certain | _is_peak(distinct, counts, certain, half_step)
+    radii = np.where(certain, margin, half_step)[frequent]
 
     # One row of each frequent value is smoothed with the rest. Its other rows make a step.
     smoothed_counts = np.where(frequent, 1, counts)
@@ -137,12 +156,19 @@ def fit_transform(values: np.ndarray, integer: bool) -> Transform:
     rows_in_peaks = np.cumsum([0, *(counts - smoothed_counts)[frequent]])
 
     body_knots = np.floor(smooth_knots) + margin if integer else smooth_knots
-    knots = np.union1d(body_knots, [peaks - margin, peaks + margin])
+    # An end of the range stays one. The factor keeps rounding from making two peaks overlap.
+    radii = radii if integer else radii * 0.999
+    peak_ends = np.c_[peaks - radii, peaks + radii].ravel().clip(smooth_knots[0], smooth_knots[-1])
+    rows_at_ends = rows_in_peaks.repeat(2)[1:-1]
+    knots = np.union1d(body_knots, peak_ends)
     smooth_rows = np.interp(knots, smooth_knots, smooth_cdf) * smoothed_counts.sum()
-    rows_before = smooth_rows + rows_in_peaks[np.searchsorted(peaks, knots, "left")]
-    rows_after = smooth_rows + rows_in_peaks[np.searchsorted(peaks, knots, "right")]
+    rows_before = smooth_rows
+    rows_after = smooth_rows
+    if len(peaks):  # at a repeated point interp takes the later value; mirrored, the earlier
+        rows_before = smooth_rows + np.interp(-knots, -peak_ends[::-1], rows_at_ends[::-1])
+        rows_after = smooth_rows + np.interp(knots, peak_ends, rows_at_ends)
     # The two differ only at a spike, which so keeps its knot twice.
-    rows, first = np.unique(np.stack([rows_before, rows_after], axis=1), return_index=True)
+    rows, first = np.unique(np.c_[rows_before, rows_after].round(6), return_index=True)
     knots = knots[first // 2]
 
     low_mass, low_scale = _lower_tail(distinct, counts, margin)
@@ -158,6 +184,23 @@ def _is_spike(counts: np.ndarray) -> np.ndarray:
     stands_out = counts >= 5 * np.maximum(padded[:-2], padded[2:])
     common = counts >= max(8, 0.03 * counts.sum())
     return common & (stands_out | (len(counts) <= 12))
+
+
+def _is_peak(
+    distinct: np.ndarray, counts: np.ndarray, certain: np.ndarray, half_step: float
+) -> np.ndarray:
+    """Values with more rows than a smooth density gives their step, such as round prices."""
+    if not half_step:
+        return np.zeros(len(counts), bool)
+    smoothed_counts = np.where(certain, 1, counts)
+    knots, levels = _smooth_cdf(distinct, smoothed_counts, half_step)
+    lower, upper = np.interp([distinct - half_step, distinct + half_step], knots, levels)
+    # The value is known to occur, so it is the further rows that count.
+    is_peak = pdtrc(counts - 2.0, (upper - lower) * smoothed_counts.sum()) < _PEAK_CHANCE
+    is_apart = np.diff(distinct) > 1.999 * half_step  # which a value off the steps is not
+    is_peak &= np.r_[True, is_apart] & np.r_[is_apart, True] | (counts > counts.sum() / 200)
+    most = np.sort(counts[is_peak])[-_MOST_PEAKS - 1 : -_MOST_PEAKS].sum()
+    return is_peak & (counts >= _LEAST_PEAK_ROWS) & (counts > most)
 
 
 def _smooth_cdf(

@@ -3,20 +3,17 @@
 import itertools
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from squnitary.models import Model
 from squnitary.optim.padded import padded_landing
 from squnitary.tables.fitting import padding
-from squnitary.tables.model.evidence import blocks
+from squnitary.tables.model import inquiry
+from squnitary.tables.model.evidence import Evidence
 from squnitary.training import Batch, Stepper
 
 _DISPATCH_STEPS = 32
 _STEPPER = Stepper(padded_landing)
-# Traced, so that rows are not checked again, and `masked` alone decides which program is compiled.
-_log_prob = jax.jit(Model.log_prob)
-_log_marginal = jax.jit(Model.log_marginal)
 
 
 @dataclass(frozen=True)
@@ -33,9 +30,12 @@ class ComponentSteps:
     def score(self, padded: Model, rows: np.ndarray) -> np.ndarray:
         """log p of each row."""
         logs = np.empty(len(rows))
-        for block, filled in blocks(_complete_first(rows)):
-            query = _log_marginal if self._needs_mask(rows[filled]) else _log_prob
-            logs[block] = np.asarray(query(padded, rows[filled]))[: len(block)]
+        has_holes = np.isnan(rows).any(axis=1)
+        is_masked = has_holes | (self.masked and has_holes.any())
+        for own in (is_masked, ~is_masked):
+            if own.any():
+                evidence = Evidence(rows[own], np.zeros(own.sum()))
+                logs[own] = inquiry.log_terms(inquiry.Padded([padded], np.ones(1)), evidence)[0]
         return logs
 
     def batches(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,36 +1,51 @@
 """From a data frame to a `TableModel`: columns, tree, search, and the final mixture."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from squnitary._checks import require_integer
+from squnitary.circuit import Circuit
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
 from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
 from squnitary.tables.columns.names import with_text_names
-from squnitary.tables.fitting import padding
+from squnitary.tables.fitting import normals, padding
 from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.margins import with_margins
-from squnitary.tables.fitting.mixtures import Candidate, Setting, Trainer
+from squnitary.tables.fitting.mixtures import Setting, Trainer
+from squnitary.tables.fitting.normals import ClusterSearch
 from squnitary.tables.fitting.rows import Rows
 from squnitary.tables.fitting.search import WIDTHS, WORK, Search, row_work
+from squnitary.tables.fitting.trials import Trials
 from squnitary.tables.model.calibration import calibrate
 from squnitary.tables.model.evidence import Evidence, variables
+from squnitary.tables.model.fits import Fits
+from squnitary.tables.model.inquiry import Padded
 from squnitary.tables.model.summary import describe_columns
 from squnitary.tables.model.table import TableModel
+from squnitary.tables.model.tallies import tally
 from squnitary.tables.notes import note
 
 MAX_WIDTH = 16
-MAX_COMPONENTS = 256
+MAX_COMPONENTS = 1024
 MAX_EPOCHS = 10**6
 _LEAST_ROWS = 10  # with fewer, the columns are taken to be independent
 _VALIDATION_ROWS = 2000
 _SMALL_CELLS = 20_000  # a smaller table is not worth a second program for its complete rows
+
+
+class _Options(NamedTuple):
+    width: int | None
+    components: int | None
+    epochs: int | None
+    seed: int
+    say: Callable[[str], None]
 
 
 def fit_table(
@@ -76,66 +91,85 @@ def fit_table(
     _report_columns(columns, len(frame))
     say(f"{len(frame):,} rows\n{describe_columns(columns)}")
 
-    rng = np.random.default_rng(seed)
-    evidence = _nonempty_rows(columns, frame)
-    evidence = evidence[rng.permutation(len(evidence))]
-    if epochs is None:
-        # More rows than this would use up the work before the search had begun.
-        evidence = evidence[: max(5000, int(WORK / 80 / row_work(evidence.states, False)))]
-    rows = Rows(variables(columns), evidence.states)
-    widths = (width,) if width else WIDTHS
-    trainer = _make_trainer(rows, max(widths), rng)
-    independent = trainer.independent(rows)
+    held_out = None if validation is None else _nonempty_rows(columns, with_text_names(validation))
+    options = _Options(width, components, epochs, seed, say)
+    model = _learn(columns, _nonempty_rows(columns, frame), held_out, options)
+    return dataclasses.replace(model, tallies=tally(columns, frame))
 
-    if len(rows) < _LEAST_ROWS or len(rows.columns) == 1:
+
+def _learn(
+    columns: tuple[Column, ...], evidence: Evidence, validation: Evidence | None, options: _Options
+) -> TableModel:
+    width, components, epochs, seed, say = options
+    rng = np.random.default_rng(seed)
+    evidence = evidence[rng.permutation(len(evidence))]
+    rows = Rows(variables(columns), evidence.states)
+    is_tiny = len(rows) < _LEAST_ROWS or len(rows.columns) == 1
+    by_clusters = normals.suits(rows) and epochs != 0 and not is_tiny
+    if by_clusters or epochs is None:
+        evidence = evidence[: _most_rows(rows, by_clusters)]
+        rows = Rows(rows.columns, evidence.states)
+    widths = (width,) if width else ((normals.WIDTH,) if by_clusters else WIDTHS)
+    trainer = _make_trainer(rows, max(widths), rng)
+    independent = trainer.independent(rows, "float32" if by_clusters else "complex64")
+
+    if is_tiny:
         if len(rows.columns) > 1:
             note(f"With fewer than {_LEAST_ROWS} rows, the columns are taken to be independent.")
-        return TableModel(columns, _merge(trainer, 1, [(independent, 1.0)]))
+        return TableModel(columns, _as_mixture(independent, trainer.circuit(1)))
     if epochs == 0:
         start = trainer.fit(rows, Setting(widths[0], components or 1, "heavy"), 0)
-        parts = [(start, len(rows)), (independent, 1.0)]
-        margins = [column.masses for column in rows.columns]
-        return TableModel(columns, with_margins(_merge(trainer, widths[0], parts), margins))
+        blend = _blended([(start, len(rows)), (independent, 1.0)])
+        mixture = _as_mixture(blend, trainer.circuit(widths[0]))
+        return TableModel(columns, with_margins(mixture, [c.masses for c in rows.columns]))
 
     if validation is None:
         count = min(len(rows) // 5, _VALIDATION_ROWS)
-        held_out = evidence[:count]
-        train = Rows(rows.columns, rows.states[count:])
+        trials = Trials(Rows(rows.columns, rows.states[count:]), evidence[:count], say)
     else:
-        held_out = _nonempty_rows(columns, with_text_names(validation))
-        train = rows
-
-    def report(setting: Setting, scores: np.ndarray) -> None:
-        say(f"  {setting!s:<32} {scores.mean() + held_out.log_factor.mean():10.3f}")
-
+        trials = Trials(rows, validation, say)
+    if by_clusters:
+        search = ClusterSearch(trainer, trials, components, epochs)
+    else:
+        search = Search(trainer, trials, widths, components, epochs)
     say("Circuits, and their log-likelihood for a validation row")
-    search = Search(trainer, train, held_out.states, widths, components, epochs, report)
     search.run()
-    mixture, calibration = _blend(search, independent, rows, seed, say)
-    return TableModel(columns, mixture, calibration=calibration)
+    return _final_model(columns, search, independent, rows, seed)
 
 
-def _blend(
-    search: Search, independent: Candidate, rows: Rows, seed: int, say: Callable[[str], None]
-) -> tuple[Mixture, tuple[float, ...] | None]:
-    """The mixture of the useful candidates, trained on all `rows`, and its calibration."""
-    trainer = search.trainer
-    weights, independent_weight = search.blend(independent)
-    validated = []
-    refitted = []
-    for setting, weight in weights.items():
-        say(f"Keeping {setting}: share {weight:.3f}")
-        candidate = search.tried[setting][0]
-        validated.append((candidate, weight))
-        if len(search.train) < len(rows):
-            candidate = trainer.refit(candidate, rows, setting, search.steps(setting))
-        refitted.append((candidate, weight))
-    width = max(setting.width for setting in weights)
-    # Only the candidates from before the refit have not seen the validation rows.
-    before_refit = _merge(trainer, width, [*validated, (independent, independent_weight)])
-    padded = padding.pad_mixture(before_refit)
-    calibration = calibrate(padded, rows.columns, search.validation, seed)
-    return _merge(trainer, width, [*refitted, (independent, independent_weight)]), calibration
+def _final_model(
+    columns: tuple[Column, ...],
+    search: Search | ClusterSearch,
+    independent: Padded,
+    rows: Rows,
+    seed: int,
+) -> TableModel:
+    """The blend of the settings that a finished search found useful, fitted to all `rows`."""
+    trials = search.trials
+    shares, independent_share = trials.blend(independent, search.most_components)
+    # Only the mixtures that were tried have not seen the validation rows.
+    validated = [(trials.mixtures[setting], share) for setting, share in shares.items()]
+    blend = _blended([*validated, (independent, independent_share)])
+    calibration = calibrate(blend, rows.columns, trials.validation.states, seed)
+    parts = []
+    sizes = []
+    for setting, share in shares.items():
+        trials.say(f"Keeping {setting}: share {share:.3f}")
+        fits = search.fits(setting, share, rows)
+        parts += [(fit, share / len(fits)) for fit in fits]
+        sizes.append(tuple(len(fit.components) for fit in fits))
+    blend = _blended([*parts, (independent, independent_share)])
+    mixture = _as_mixture(blend, search.trainer.circuit(search.width(shares)))
+    return TableModel(
+        columns, mixture, calibration=calibration, fits=Fits(len(rows), (*sizes, (1,)))
+    )
+
+
+def _most_rows(rows: Rows, by_clusters: bool) -> int:
+    """More would use up the work before the search had begun."""
+    if by_clusters:
+        return normals.most_rows(rows)
+    return max(5000, int(WORK / 80 / row_work(rows.states, False)))
 
 
 def _report_columns(columns: tuple[Column, ...], row_count: int) -> None:
@@ -174,10 +208,13 @@ def _make_trainer(rows: Rows, width: int, rng: np.random.Generator) -> Trainer:
     return Trainer(graph, states, width, ComponentSteps(bool(masked)), rng)
 
 
-def _merge(trainer: Trainer, width: int, parts: list[tuple[Candidate, float]]) -> Mixture:
-    """Weighted candidates as one mixture on one circuit, so that each query compiles once."""
-    circuit = trainer.circuit(width)
-    components = [padding.trim(model, circuit) for part, _ in parts for model in part.components]
+def _blended(parts: list[tuple[Padded, float]]) -> Padded:
+    components = [component for part, _ in parts for component in part.components]
+    return Padded(components, np.concatenate([part.probabilities * share for part, share in parts]))
+
+
+def _as_mixture(padded: Padded, circuit: Circuit) -> Mixture:
+    """With one circuit for all the components, so that each query compiles once."""
     return Mixture(
-        components, np.concatenate([part.probabilities * weight for part, weight in parts])
+        [padding.trim(model, circuit) for model in padded.components], padded.probabilities
     )

@@ -4,17 +4,15 @@ Each component trains only on the rows that it is responsible for. So a step cos
 many components there are, and all of them share one compiled program.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from squnitary._compiler.lower.padding import uniform
-from squnitary._compiler.parallel import cores
 from squnitary.bases import Categorical
 from squnitary.circuit import Circuit, Input, build
 from squnitary.models import Model, compile
@@ -22,6 +20,7 @@ from squnitary.regions import RegionGraph
 from squnitary.tables.fitting import padding
 from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.rows import Rows
+from squnitary.tables.model.inquiry import Padded, on_all_cores
 from squnitary.training import initialize
 
 ROUNDS = 4
@@ -42,13 +41,6 @@ class Setting(NamedTuple):
         return f"{self.components} of width {self.width}, {self.smoothing} smoothing"
 
 
-class Candidate(NamedTuple):
-    """A mixture of padded circuits."""
-
-    components: list[Model]
-    probabilities: np.ndarray
-
-
 @dataclass(frozen=True)
 class Trainer:
     """What the candidates for one table have in common."""
@@ -62,17 +54,17 @@ class Trainer:
     def circuit(self, width: int) -> Circuit:
         return build(self.graph, [Categorical(count) for count in self.states], width=width)
 
-    def independent(self, rows: Rows) -> Candidate:
+    def independent(self, rows: Rows, dtype: str) -> Padded:
         """The product of the columns' own distributions, which is nowhere near zero."""
         circuit = self.circuit(1)
         weights = {index: np.ones((1, 1)) for index in circuit.weight_shapes}
         for index, layer in enumerate(circuit.layers):
             if isinstance(layer, Input):
                 weights[index] = np.sqrt(rows.columns[layer.variable].masses)[None]
-        model = Model.from_layer_weights(circuit, weights, dtype="complex64")
-        return Candidate([padding.pad(model, self._outer)], np.ones(1))
+        model = Model.from_layer_weights(circuit, weights, dtype=dtype)
+        return Padded([padding.pad(model, self._outer)], np.ones(1))
 
-    def fit(self, rows: Rows, setting: Setting, steps: int) -> Candidate:
+    def fit(self, rows: Rows, setting: Setting, steps: int) -> Padded:
         """Start each component from a cluster of the rows, and give it `steps` steps."""
         members = rows.clusters(setting.components, self.rng)
         members = members[members.any(axis=1)]
@@ -83,7 +75,7 @@ class Trainer:
             key = jax.random.key(self.rng.integers(2**31))
             components.append(padding.pad(initialize(blank, sample, key=key), self._outer))
         noise, rate = SMOOTHING[setting.smoothing]
-        candidate = Candidate(components, members.mean(axis=1))
+        candidate = Padded(components, members.mean(axis=1))
         rounds = np.array_split(np.linspace(rate, 0, steps, endpoint=False), ROUNDS)
         for number, rates in enumerate(rounds[:steps]):
             if number:
@@ -91,26 +83,22 @@ class Trainer:
             candidate = self._improve(candidate, rows, members, noise, rates)
         return candidate
 
-    def refit(self, candidate: Candidate, rows: Rows, setting: Setting, steps: int) -> Candidate:
-        """One more round, for when the validation rows have done their work and can be learned."""
-        noise, rate = SMOOTHING[setting.smoothing]
-        rates = np.linspace(rate / 2, 0, steps // 3, endpoint=False)
+    def refine(
+        self, candidate: Padded, rows: Rows, noise: float, rate: float, steps: int
+    ) -> Padded:
+        """One round, for a mixture that is already close."""
+        rates = np.linspace(rate, 0, steps, endpoint=False)
         members = self._responsibilities(candidate, rows, None)
         return self._improve(candidate, rows, members, noise, rates)
-
-    def score(self, candidate: Candidate, states: np.ndarray) -> np.ndarray:
-        """log p of each row."""
-        logs = _on_all_cores(partial(self.steps.score, rows=states), candidate.components)
-        return np.asarray(logsumexp(logs, axis=0, b=candidate.probabilities[:, None]))
 
     @cached_property
     def _outer(self) -> Circuit:
         return uniform(self.circuit(self.width))
 
     def _responsibilities(
-        self, candidate: Candidate, rows: Rows, before: np.ndarray | None
+        self, candidate: Padded, rows: Rows, before: np.ndarray | None
     ) -> np.ndarray:
-        logs = np.full((len(candidate.probabilities), len(rows)), -np.inf)
+        logs = np.full((len(candidate.probabilities), len(rows)), -np.inf, np.float32)
         if len(logs) == 1:
             return np.ones_like(logs)
 
@@ -119,12 +107,12 @@ class Trainer:
             own = self.steps.score(candidate.components[number], rows.states[asked])
             logs[number, asked] = np.log(candidate.probabilities[number]) + own
 
-        _on_all_cores(log_joint, range(len(logs)))
+        on_all_cores(log_joint, range(len(logs)))
         return softmax(np.maximum(logs, -1e30), axis=0) + 1e-12
 
     def _improve(
-        self, candidate: Candidate, rows: Rows, members: np.ndarray, noise: float, rates: np.ndarray
-    ) -> Candidate:
+        self, candidate: Padded, rows: Rows, members: np.ndarray, noise: float, rates: np.ndarray
+    ) -> Padded:
         rates = rates * np.minimum(1, np.arange(1, len(rates) + 1) / 4)  # the moments start afresh
         # Each component has a stream of its own, so that the order of the threads does not matter.
         streams = self.rng.spawn(len(members))
@@ -134,13 +122,11 @@ class Trainer:
             rng = streams[number]
             for start in range(0, len(rates), _MOST_STEPS):
                 part = rates[start : start + _MOST_STEPS]
-                drawn = rows.draw(members[number], len(part) * self.steps.batch, noise, rng)
+                drawn = rows.draw(
+                    members[number].astype(float), len(part) * self.steps.batch, noise, rng
+                )
                 component = self.steps.descend(component, self.steps.batches(drawn, rng), part)
             return component
 
-        components = _on_all_cores(improve, range(len(members)))
-        return Candidate(components, members.sum(axis=1) / members.sum())
-
-
-def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return cores.in_threads(function, items, min(len(items), cores.available_cores()))
+        components = on_all_cores(improve, range(len(members)))
+        return Padded(components, members.sum(axis=1, dtype=float) / members.sum(dtype=float))

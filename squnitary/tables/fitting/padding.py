@@ -4,14 +4,17 @@ Lowering would pad each by itself. Holding them padded lets all widths share the
 programs, in training too.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.padding import resize_stacks, uniform
 from squnitary.circuit import Circuit, Kronecker, Sum
 from squnitary.models import Mixture, Model, drift, watch
+from squnitary.tables.model.inquiry import Padded
 
 _NEWTON_STEPS = 3  # each squares the distance from the manifold
 
@@ -26,11 +29,17 @@ def pad(model: Model, outer: Circuit) -> Model:
     return _model(resize_stacks(model.circuit, outer, _stacks(model)), outer)
 
 
-def pad_mixture(mixture: Mixture) -> Mixture:
+def pad_weights(circuit: Circuit, weights: Mapping[int, np.ndarray], outer: Circuit) -> Model:
+    """From the real, unitary weight of each layer of `circuit`."""
+    stacks = [stack.astype(np.float32) for stack in layout_of(circuit).pack(weights)]
+    return _model(resize_stacks(circuit, outer, stacks), outer)
+
+
+def pad_mixture(mixture: Mixture) -> Padded:
     """The same distribution, in the form that compiles soonest."""
     outer = uniform(mixture.components[0].circuit)
     components = [pad(component, outer) for component in mixture.components]
-    return Mixture(components, np.abs(np.asarray(mixture.amplitudes)[0]) ** 2)
+    return Padded(components, np.abs(np.asarray(mixture.amplitudes, complex)[0]) ** 2)
 
 
 def project(padded: Model) -> Model:

@@ -1,6 +1,6 @@
 """Training rows as states of the circuit's variables: their clusters, and smoothed draws."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from scipy.special import ndtri
@@ -12,13 +12,20 @@ _CLUSTER_LABELS = 8  # the commonest labels of a column place a row; the others 
 
 
 class Rows:
-    """`states` is (rows, variables), with NaN for a hole."""
+    """`states` is (rows, variables), with NaN for a hole. `exact` variables count as labels."""
 
-    def __init__(self, columns: Sequence[Categories | Numbers], states: np.ndarray) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Categories | Numbers],
+        states: np.ndarray,
+        exact: Collection[int] = (),
+    ) -> None:
         self.columns = columns
         self.states = states
         self._edges = {
-            v: np.array(c.edges) for v, c in enumerate(columns) if isinstance(c, Numbers)
+            variable: np.array(column.edges)
+            for variable, column in enumerate(columns)
+            if isinstance(column, Numbers) and variable not in exact
         }
 
     def __len__(self) -> int:
@@ -55,12 +62,18 @@ class Rows:
             return np.ones((1, len(self)))
         return k_means(self._coordinates(rng), count, rng)
 
+    def label_coordinates(self, variables: Iterable[int]) -> np.ndarray:
+        """(rows, coordinates), one where a variable has one of its commonest states."""
+        parts = [np.zeros((len(self), 0), np.float32)]
+        for variable in variables:
+            cells = self.states[:, variable, None]
+            commonest = np.argsort(-self.columns[variable].masses, kind="stable")[:_CLUSTER_LABELS]
+            parts.append(np.where(np.isnan(cells), np.float32(np.nan), cells == np.sort(commonest)))
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
     def _coordinates(self, rng: np.random.Generator) -> np.ndarray:
-        parts = [self._normal_scores(self.states, rng)]
-        for column, cells in zip(self.columns, self.states.T[..., None], strict=True):
-            if isinstance(column, Categories):
-                hot = cells == np.arange(min(column.states, _CLUSTER_LABELS))
-                parts.append(np.where(np.isnan(cells), np.float32(np.nan), hot))
+        labels = [v for v in range(len(self.columns)) if v not in self._edges]
+        parts = [self._normal_scores(self.states, rng), self.label_coordinates(labels)]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def _normal_scores(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:

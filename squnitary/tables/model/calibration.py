@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from squnitary.models import Mixture
 from squnitary.tables.columns.kinds import Categories, Numbers
 from squnitary.tables.model import inquiry
-from squnitary.tables.model.evidence import blocks
+from squnitary.tables.model.evidence import Evidence
 
 LEAST_ROWS = 500  # fewer would add more noise than they remove
 MOST_ROWS = 1024
@@ -20,7 +19,7 @@ _COVERAGES = np.linspace(0, 1, 21)
 
 
 def calibrate(
-    padded: Mixture, columns: Sequence[Categories | Numbers], held_out: np.ndarray, seed: int
+    padded: inquiry.Padded, columns: Sequence[Categories | Numbers], held_out: np.ndarray, seed: int
 ) -> tuple[float, ...] | None:
     """The model's coverages that give the true coverages 0, 0.05, …, 1.
 
@@ -40,15 +39,12 @@ def calibrate(
         return None
     # The largest of random positive keys is a uniform choice among a row's candidates.
     hidden = (can_hide * (1 + rng.random(can_hide.shape))).argmax(axis=1)
-    with_holes = np.where(np.arange(len(columns)) == hidden[:, None], np.nan, held_out)
+    with_holes = np.where(np.arange(len(columns)) == hidden[:, None], np.nan, held_out)[usable]
     ranks = []
-    for rows, batch in blocks(usable):
-        posterior = padded.posterior(with_holes[batch])
-        for variable in np.unique(hidden[rows]).tolist():
-            chosen = np.flatnonzero(hidden[rows] == variable)
-            probs = inquiry.probabilities(posterior, variable, columns[variable].states)[chosen]
-            true_bins = held_out[rows[chosen], variable].astype(int)
-            ranks.append(_random_ranks(probs, true_bins, rng))
+    for numbers, probs in inquiry.posteriors(padded, Evidence(with_holes, np.zeros(len(usable)))):
+        rows = usable[numbers]
+        own_probs = probs[np.arange(len(rows)), hidden[rows]]
+        ranks.append(_random_ranks(own_probs, held_out[rows, hidden[rows]].astype(int), rng))
     coverages = np.quantile(np.abs(2 * np.concatenate(ranks) - 1), _COVERAGES[1:-1])
     return (0.0, *coverages.clip(0, 1).tolist(), 1.0)
 

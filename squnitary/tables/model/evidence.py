@@ -1,7 +1,7 @@
 """Rows and conditions in the circuit's terms: a state, or a run of states, for each variable."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,6 @@ from squnitary.tables.notes import listed
 
 MAX_CELLS = 100_000_000  # drawn at once
 MAX_RANGES = 6  # each may triple the number of boxes
-_BLOCK_ROWS = 256  # every batch has this size, so that a query compiles once
 _NARROWEST_RANGE = 1e-8  # a range with less probability than this counts as a point
 
 
@@ -30,13 +29,6 @@ class _Run(NamedTuple):
 def variables(columns: Sequence[Column]) -> list[Categories | Numbers]:
     """The columns that the circuit has a variable for, in its order."""
     return [c for c in columns if not isinstance(c, Ignored) and c.kind != "constant"]
-
-
-def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Some of the row numbers at a time, and the same repeated to fill a batch."""
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = rows[start : start + _BLOCK_ROWS]
-        yield block, np.resize(block, _BLOCK_ROWS)
 
 
 @dataclass(frozen=True)

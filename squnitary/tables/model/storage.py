@@ -11,6 +11,8 @@ from squnitary.tables.columns.pairs import require_sound_pairs
 from squnitary.tables.columns.styles import Style
 from squnitary.tables.fitting import padding
 from squnitary.tables.model.evidence import variables
+from squnitary.tables.model.fits import Fits
+from squnitary.tables.model.tallies import Tallies, are_sound
 
 VERSION = 2  # which only added fields, whose defaults give the answers of version 1
 
@@ -23,6 +25,11 @@ class Metadata(msgspec.Struct):
     missing: tuple[str, ...] | None = None
     calibration: tuple[float, ...] | None = None
     styles: dict[str, Style] = {}
+    fits: Fits | None = None
+    tallies: Tallies | None = None
+
+
+MODEL_FIELDS = Metadata.__struct_fields__[1:]
 
 
 def write(path: str | os.PathLike[str], mixture: Mixture, metadata: Metadata) -> None:
@@ -48,4 +55,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Mixture, Metadata]:
     circuit, *others = {component.circuit for component in mixture.components}
     if others or circuit.bases != bases or not padding.is_tree(circuit):
         raise ValueError(f"The columns in {path} do not match its circuit. Fit the model again.")
+    if metadata.fits and sum(map(sum, metadata.fits.sizes)) != len(mixture.components):
+        raise ValueError(f"The fits in {path} do not match its components. Fit the model again.")
+    if metadata.tallies and not are_sound(metadata.tallies, metadata.columns):
+        raise ValueError(f"The counts in {path} do not match its columns. Fit the model again.")
     return mixture, metadata

@@ -20,18 +20,19 @@ from squnitary.tables.columns.pairs import with_gaps
 from squnitary.tables.columns.styles import Style
 from squnitary.tables.columns.times import compact_digits
 from squnitary.tables.fitting import padding
-from squnitary.tables.model import inquiry, marginals, ordering, storage
+from squnitary.tables.model import inquiry, marginals, ordering, storage, surprise
 from squnitary.tables.model.calibration import model_coverage
 from squnitary.tables.model.evidence import (
     MAX_CELLS,
     Evidence,
-    blocks,
     is_range,
     modelled,
     parse_range,
     range_levels,
     variables,
 )
+from squnitary.tables.model.fits import Fits
+from squnitary.tables.model.tallies import Tallies
 
 _QUERY_DRAWS = 10_000  # for a question that the gap of a pair takes part in
 
@@ -53,6 +54,8 @@ class TableModel:
         missing: The spellings of a hole that the command line was told about.
         calibration: Corrects the levels of `intervals`.
         styles: How the command line's training file wrote its numbers and dates.
+        fits: Lets each drawn imputation come from a fit of its own.
+        tallies: Coarse counts of the training rows, which `sample --report` shows.
     """
 
     columns: tuple[Column, ...]
@@ -60,11 +63,26 @@ class TableModel:
     missing: tuple[str, ...] | None = None
     calibration: tuple[float, ...] | None = None
     styles: Mapping[str, Style] = field(default_factory=dict)
+    fits: Fits | None = None
+    tallies: Tallies | None = None
 
     def log_prob(self, frame: pd.DataFrame) -> np.ndarray:
         """(rows,) the log probability or density of each row's observed cells, in their units."""
         evidence = Evidence.of_rows(self.columns, self._matched(frame), scoring=True)
         return inquiry.log_probabilities(self._padded, evidence)
+
+    def explain(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """How strange each cell is, given the rest of its row.
+
+        Returns:
+            A frame of the same shape, with NaN at holes and in columns that are not modelled. A
+            cell's surprise is −log p(its bin or label | the rest), less the mean of that for its
+            column. So it is near 0 as a rule, and 7 for a cell about 1,000 times less likely.
+        """
+        matched = self._matched(frame)
+        found = surprise.surprises(self.columns, self._padded, self._usual_surprises, matched)
+        result = pd.DataFrame(found, frame.index).reindex(columns=matched.columns)
+        return result.set_axis(frame.columns, axis=1)
 
     def impute(
         self, frame: pd.DataFrame, method: Literal["mean", "median", "draw"] = "mean", seed: int = 0
@@ -190,10 +208,11 @@ class TableModel:
             # The column is then a sum of two variables, of which a posterior has only the parts.
             drawn = self._draw_rows(_QUERY_DRAWS, given, np.random.default_rng(0))
             return marginals.describe_numbers(marginals.Draws(column, drawn[name]))
-        posterior = self._padded.posterior(boxes.states, **boxes.bounds)
-        box_weights = softmax(np.asarray(posterior.log_evidence) + boxes.log_factor)
-        box_probs = inquiry.probabilities(posterior, self.variables.index(column), column.states)
-        probs = box_weights[None] @ box_probs
+        box_weights = softmax(inquiry.log_probabilities(self._padded, boxes))
+        variable = self.variables.index(column)
+        probs = np.zeros((1, column.states))
+        for rows, box_probs in inquiry.posteriors(self._padded, boxes):
+            probs += box_weights[rows] @ box_probs[:, variable, : column.states]
         if isinstance(column, Categories):
             return marginals.describe_labels(column, probs)
         histogram = marginals.Histogram(column, probs, ranges.get(name, ANY_VALUE))
@@ -201,10 +220,9 @@ class TableModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a model file that `tables.load` opens, whole or not at all."""
-        metadata = storage.Metadata(
-            storage.VERSION, self.columns, self.missing, self.calibration, dict(self.styles)
-        )
-        storage.write(path, self.mixture, metadata)
+        fields = {name: getattr(self, name) for name in storage.MODEL_FIELDS}
+        fields["styles"] = dict(self.styles)
+        storage.write(path, self.mixture, storage.Metadata(storage.VERSION, **fields))
 
     @property
     def variables(self) -> list[Categories | Numbers]:
@@ -219,8 +237,12 @@ class TableModel:
         )
 
     @cached_property
-    def _padded(self) -> Mixture:
+    def _padded(self) -> inquiry.Padded:
         return padding.pad_mixture(self.mixture)
+
+    @cached_property
+    def _usual_surprises(self) -> np.ndarray:
+        return surprise.usual_surprises(self._padded)
 
     @property
     def _written_columns(self) -> list[Categories | Numbers]:
@@ -248,13 +270,13 @@ class TableModel:
         holes = self._holes(frame)
         columns = self.variables
         results: dict[str, np.ndarray] = {}
-        for rows, batch in blocks(np.flatnonzero(holes.any(axis=1))):
-            posterior = self._padded.posterior(evidence.states[batch])
+        incomplete = np.flatnonzero(holes.any(axis=1))
+        for numbers, probs in inquiry.posteriors(self._padded, evidence[incomplete]):
+            rows = incomplete[numbers]
             for variable in np.flatnonzero(holes[rows].any(axis=0)).tolist():
                 column = columns[variable]
-                probs = inquiry.probabilities(posterior, variable, column.states)[: len(rows)]
                 own_holes = holes[rows, variable]
-                values = statistic(column, probs[own_holes])
+                values = statistic(column, probs[own_holes, variable, : column.states])
                 if column.name not in results:
                     results[column.name] = np.full((len(frame), *values.shape[1:]), np.nan)
                 results[column.name][rows[own_holes]] = values
@@ -264,7 +286,8 @@ class TableModel:
         """For each modelled column, a draw in the rows that have a hole, and NaN in the others."""
         evidence = Evidence.of_rows(self.columns, frame)
         rows = np.flatnonzero(self._holes(frame).any(axis=1))
-        states = inquiry.complete(self._padded, evidence[rows], rng)
+        mixture = self._padded if self.fits is None else self.fits.draw(self._padded, rng)
+        states = inquiry.complete(mixture, evidence[rows], rng)
         results = {}
         for name, values in self._draw_within(states, {}, rng).items():
             results[name] = np.full(len(frame), np.nan)
@@ -336,6 +359,5 @@ def load(path: str | os.PathLike[str]) -> TableModel:
         ValueError: The file is not a table's model, is damaged, or is from a later release.
     """
     mixture, metadata = storage.read(path)
-    return TableModel(
-        metadata.columns, mixture, metadata.missing, metadata.calibration, metadata.styles
-    )
+    fields = {name: getattr(metadata, name) for name in storage.MODEL_FIELDS}
+    return TableModel(mixture=mixture, **fields)

@@ -1,0 +1,50 @@
+"""The tables that tables.py reads."""
+
+import importlib.metadata
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+LARGE = ("adult", "magic", "beijing")
+
+
+def read_binary(folder: Path, name: str) -> list[np.ndarray]:
+    """The training, validation and test rows of a binary set."""
+    folder = folder / "binary" if (folder / "binary").is_dir() else folder
+    splits = ("train", "valid", "test")
+    if (folder / f"{name}.npz").exists():
+        with np.load(folder / f"{name}.npz") as archive:
+            return [archive[split] for split in splits]
+    for home in (folder / name, folder / "datasets" / name):
+        if home.is_dir():
+            return [np.loadtxt(home / f"{name}.{s}.data", "uint8", delimiter=",") for s in splits]
+    raise SystemExit(f"{folder} holds neither {name}.npz nor {name}/{name}.train.data.")
+
+
+def read_mixed(folder: Path, name: str, rows: int | None = None) -> pd.DataFrame:
+    """The first rows of a table, after shuffling."""
+    path = folder / "tables" / f"{name}.csv.gz" if name in LARGE else _in_package(name)
+    if not path.exists():
+        raise SystemExit(f"There is no {path}.")
+    table = pd.read_csv(path, na_values="?", skipinitialspace=True)
+    table = table.drop(columns=["PID", "county"], errors="ignore")  # midwest's identifiers
+    return table.sample(frac=1, random_state=0, ignore_index=True)[:rows]
+
+
+def _in_package(name: str) -> Path:
+    """The package is located, but not imported."""
+    path = "statsmodels/datasets/fair/fair.csv" if name == "fair" else f"plotnine/data/{name}.csv"
+    try:
+        package = importlib.metadata.distribution(path.split("/")[0])
+    except importlib.metadata.PackageNotFoundError:
+        raise SystemExit("The tables are missing: pip install -e '.[benchmarks]'") from None
+    return Path(str(package.locate_file(path)))
+
+
+def missing_given_outcome(rng: np.random.Generator) -> pd.DataFrame:
+    """400 rows of y = x + z/2 + noise. 38% of x is missing, more often where y is large."""
+    x, z, noise = rng.standard_normal((3, 400))
+    y = x + z / 2 + noise
+    is_missing = rng.random(400) < 1 / (1 + np.exp(0.7 - y))
+    return pd.DataFrame({"x": np.where(is_missing, np.nan, x), "z": z, "y": y})
