@@ -1,5 +1,6 @@
 """An optimiser for semi-unitary matrices that were padded with rows and columns of zeros."""
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -9,6 +10,7 @@ from squnitary.optim.parts import Direction, scale_by_matrix_rms, tangent, with_
 from squnitary.optim.stiefel import excess, norm
 
 _MOMENTUM = 0.9
+_LARGEST_ENTRY = 1e3  # of a gradient
 
 
 def padded_landing(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
@@ -24,4 +26,10 @@ def padded_landing(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
         return moved - product(drift, moved) / 2 - x, norm(drift)
 
     direction = optax.ema(_MOMENTUM, debias=False), tangent(), scale_by_matrix_rms()
-    return matrixwise(optax.chain(*direction, with_rate(learning_rate, step)))
+    rule = optax.chain(optax.stateless(_bounded), *direction, with_rate(learning_rate, step))
+    return matrixwise(rule)
+
+
+def _bounded(gradient: Array, _: Array) -> Array:
+    """A state of probability 1e-50 has the gradient 1e25, whose square would overflow."""
+    return jnp.nan_to_num(gradient).clip(-_LARGEST_ENTRY, _LARGEST_ENTRY)

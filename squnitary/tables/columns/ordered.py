@@ -17,6 +17,7 @@ from squnitary.tables.notes import first_cell
 
 LARGEST_INTEGER = 2.0**51  # past it, doubles cannot hold the halves between integers
 _MAX_BINS = 128
+_BINS_PER_ROOT = 2
 
 
 def fit_ordered(
@@ -98,7 +99,7 @@ def describe_values(
     step = grid.spacing if grid is not None and kind == "continuous" else 0
     transform = fit_transform(stretched, kind in ("integer", "date"), step)
     cdf = Cdf(transform, daily, sentinels)
-    bins = int(np.clip(2 * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
+    bins = int(np.clip(_BINS_PER_ROOT * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
     low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
     return Numbers(
         name,

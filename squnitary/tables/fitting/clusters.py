@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtr, ndtri
 
+from squnitary.tables.fitting.divisions import leaving_rows, membership
 from squnitary.tables.fitting.frequencies import (
     Counts,
     prior_strength,
@@ -21,7 +22,7 @@ from squnitary.tables.fitting.frequencies import (
 from squnitary.tables.fitting.rows import Rows
 from squnitary.training.clusters import k_means
 
-_POOLED_ROWS = 12  # beyond one for each dimension, that the typical covariance counts for
+_POOLED_ROWS = 6  # beyond one for each dimension, that the typical covariance counts for
 _DIAGONAL_ROWS = 0.3  # that its diagonal counts for, which keeps exact formulas invertible
 _LEAST_VARIANCE = 1e-7
 _CHUNK_VALUES = 1 << 21
@@ -89,6 +90,12 @@ class Sampler:
             self.cluster_of[own] = cluster * count + k_means(points[own], parts, self.rng).argmax(0)
         self._names, self.cluster_of = np.unique(self.cluster_of, return_inverse=True)
 
+    def divide(self, count: int) -> None:
+        """Halve the clusters whose labels depend on each other, up to `count` clusters in all."""
+        priors = {variable: self._pseudocounts(variable)[1] for variable in self._labels}
+        leaving = leaving_rows(self.cluster_of, self._labels, priors, count - len(self._names))
+        self._names, self.cluster_of = np.unique(2 * self.cluster_of + leaving, return_inverse=True)
+
     def sweep(self, count: int) -> None:
         """Draw every value and every row's cluster `count` times. A cluster may die out."""
         for _ in range(count):
@@ -124,14 +131,14 @@ class Sampler:
         is_alive = np.isin(names, self._names)
         cluster_of = np.searchsorted(self._names, names).clip(max=len(self._names) - 1)
         weights = is_alive / sweeps
-        members = _members(cluster_of, weights)
+        members = membership(cluster_of, weights)
         if is_drawn:
             weights = self.rng.exponential(size=len(weights))
         moments = self._moments(weights, cluster_of, values)
         covariances = moments.covariances
         if not is_drawn:  # a new row is also off by the error of the mean
             covariances = covariances * (1 + 1 / np.maximum(moments.sizes, 1))[:, None, None]
-        latest = _members(self.cluster_of)
+        latest = membership(self.cluster_of)
 
         def counts(hot: sparse.csr_array) -> Counts:
             return Counts((members @ hot).toarray(), (latest @ hot[-len(self.rows) :]).toarray())
@@ -151,7 +158,7 @@ class Sampler:
         return Clusters(members.sum(axis=1), moments.means, covariances, in_order)
 
     def _moments(self, weights: np.ndarray, cluster_of: np.ndarray, values: np.ndarray) -> _Moments:
-        members = _members(cluster_of, weights)
+        members = membership(cluster_of, weights)
         sizes = members.sum(axis=1)
         means = members @ values / sizes[:, None]
         centred = values - means[cluster_of]
@@ -216,13 +223,10 @@ class Sampler:
 
     def _label_logs(self) -> tuple[dict[int, np.ndarray], np.ndarray]:
         """By variable, (states + 1, clusters) with the hole last; and (rows,) for a row's own."""
-        members = _members(self.cluster_of)
         tables = {}
         own_logs = np.zeros(len(self.rows))
         for variable, hot in self._labels.items():
-            counts = (members @ hot).toarray()
-            masses = self.rows.columns[variable].masses
-            pseudocounts = counts + prior_strength(counts, masses) * masses
+            pseudocounts = np.add(*self._pseudocounts(variable))
             totals = pseudocounts.sum(axis=1)
             table = np.log(pseudocounts.T / totals)
             tables[variable] = np.vstack([table, np.zeros(len(totals))], dtype=np.float32)
@@ -231,11 +235,11 @@ class Sampler:
             own_logs[known] += np.log((pseudocounts[own, states] - 1) / (totals[own] - 1))
         return tables, own_logs
 
-
-def _members(cluster_of: np.ndarray, weights: np.ndarray | None = None) -> sparse.csr_array:
-    """(clusters, rows), with each row's weight in its cluster."""
-    entries = np.ones(len(cluster_of)) if weights is None else weights
-    return sparse.csr_array((entries, (cluster_of, np.arange(len(cluster_of)))))
+    def _pseudocounts(self, variable: int) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the rows, (clusters, states), and those of the prior, (states,)."""
+        counts = (membership(self.cluster_of) @ self._labels[variable]).toarray()
+        masses = self.rows.columns[variable].masses
+        return counts, prior_strength(counts, masses) * masses
 
 
 def _corrected(normal: np.ndarray, counts: Counts) -> np.ndarray:

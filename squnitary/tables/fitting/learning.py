@@ -146,7 +146,9 @@ def _final_model(
 ) -> TableModel:
     """The blend of the settings that a finished search found useful, fitted to all `rows`."""
     trials = search.trials
-    shares, independent_share = trials.blend(independent, search.most_components)
+    shares = trials.blend(search.most_components)
+    # More than one row's worth would weaken every relation in the draws.
+    independent_share = 1 / len(rows)
     # Only the mixtures that were tried have not seen the validation rows.
     validated = [(trials.mixtures[setting], share) for setting, share in shares.items()]
     blend = _blended([*validated, (independent, independent_share)])

@@ -31,6 +31,8 @@ _GROWTH = 4
 _COMPARED_CLUSTERS = 16  # up to so many, every scale is tried
 _CLOSE = 0.15  # nats behind the best, at which a second scale still gets more clusters
 _SWEEPS = 20  # after each split
+_DIVISIONS = 3  # among those sweeps
+_SPARE = 8  # divisions may add one cluster to so many
 _AVERAGED_SWEEPS = 10
 _MOST_CHAINS = 4
 _MOST_FITS = 32
@@ -189,4 +191,7 @@ def _counts(most: int) -> list[int]:
 def _grow(chain: Sampler, count: int) -> None:
     if count > 1:
         chain.split(count)
-    chain.sweep(_SWEEPS)
+    for _ in range(_DIVISIONS):
+        chain.sweep(_SWEEPS // (_DIVISIONS + 1))
+        chain.divide(count + count // _SPARE)
+    chain.sweep(_SWEEPS // (_DIVISIONS + 1))

@@ -12,7 +12,7 @@ from squnitary.tables.model import inquiry
 from squnitary.tables.model.evidence import Evidence
 from squnitary.tables.model.inquiry import Padded
 
-_PRIOR_ROWS = 0.5  # that each candidate is taken to explain, so that a few rows decide little
+_PRIOR_ROWS = 0.1  # that each candidate is taken to explain, so that a few rows decide little
 _LEAST_SHARE = 0.1  # of the largest share. Below it, a mixture is not worth its time in queries
 _LEAST_SCORE = -1e4
 
@@ -50,12 +50,9 @@ class Trials(Generic[Setting]):
         logs = np.maximum(inquiry.log_probabilities(mixture, states_only), _LEAST_SCORE)
         return logs + self.validation.log_factor
 
-    def blend(self, floor: Padded, most_components: int) -> tuple[dict[Setting, float], float]:
-        """The shares of the settings that are worth keeping, and that of the mixture `floor`."""
-        floor_scores = self.score(floor)
-        shares = dict(
-            zip(self.scores, _shares([*self.scores.values(), floor_scores]), strict=False)
-        )
+    def blend(self, most_components: int) -> dict[Setting, float]:
+        """The shares of the settings that are worth keeping."""
+        shares = dict(zip(self.scores, _shares(list(self.scores.values())), strict=True))
         least_share = _LEAST_SHARE * max(shares.values())
         kept: list[Setting] = []
         for setting in sorted(shares, key=shares.__getitem__, reverse=True):
@@ -63,8 +60,7 @@ class Trials(Generic[Setting]):
             size = sum(other.components for other in (*kept, setting))
             if not kept or (useful and size <= most_components):
                 kept.append(setting)
-        *kept_shares, rest = _shares([*(self.scores[setting] for setting in kept), floor_scores])
-        return dict(zip(kept, kept_shares, strict=True)), rest
+        return dict(zip(kept, _shares([self.scores[setting] for setting in kept]), strict=True))
 
 
 def _shares(logs: list[np.ndarray]) -> list[float]:
