@@ -7,7 +7,7 @@ from squnitary import tables
 
 @pytest.fixture(scope="session")
 def stored():
-    """What format version 1 wrote for `members(400, 0)` of test_learning.py. Never rewrite it."""
+    """What format version 1 wrote for `members(400, 0)` of table_oracles.py. Never rewrite it."""
     return tables.load(Path(__file__).with_name("version_1.npz"))
 
 

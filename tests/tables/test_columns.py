@@ -4,6 +4,7 @@ import decimal
 import numpy as np
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
@@ -89,6 +90,8 @@ def test_labels_that_look_alike_stay_apart_with_a_note(slip):
 def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     labels = [f"c{i}" for i in range(100)]
     fitted = column(np.repeat(labels, np.arange(1, 101)))
+    assert fitted.states == 100
+    fitted = replace(fitted, most_states=64)
     with pytest.warns(TableWarning, match="'other' was not seen"):
         state, log_factor = fitted.encode(pd.Series([*labels, "other", None], name="x"))
     assert fitted.states == 64

@@ -6,13 +6,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import estimator_checks_generator, parametrize_with_checks
 
-from squnitary.tables import DensityEstimator, Imputer
+from squnitary.tables import DensityEstimator, Imputer, OutlierDetector
 
 pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWarning")
 
 
 # Without epochs the model is its start from the data, so only the queries need compiling.
-@parametrize_with_checks([DensityEstimator(epochs=0), Imputer(epochs=0)])
+@parametrize_with_checks([DensityEstimator(epochs=0), Imputer(epochs=0), OutlierDetector(epochs=0)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -55,6 +55,17 @@ def test_a_pipeline_predicts_from_a_column_that_is_missing(twins):
     pd.testing.assert_frame_equal(filled.where(holed.notna()), holed)
     assert np.corrcoef(filled.x[::2], twins.x[::2])[0, 1] > 0.85
     assert pipeline.score(holed, twins.x) > 0.9
+
+
+def test_an_outlier_is_a_row_that_breaks_a_relation_and_a_hole_makes_none(twins):
+    detector = OutlierDetector(contamination=0.1).fit(1000 * twins)
+    assert (detector.predict(1000 * twins) == -1).mean() == pytest.approx(0.1, abs=0.01)
+    rows = 1000 * pd.DataFrame({"x": [1, 1, 1, 6], "twin": [1, -1, None, None]})
+    assert detector.predict(rows).tolist() == [1, -1, 1, -1]
+    scores = detector.score_samples(rows)
+    assert scores[2] == pytest.approx(scores[0], abs=1)
+    with pytest.raises(ValueError, match="contamination must be"):
+        OutlierDetector(contamination=5).fit(twins)
 
 
 def test_an_empty_column_does_not_break_a_pipeline(twins):

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from table_oracles import TOWNS, members
 
 import squnitary as sq
 from squnitary._compiler.lower.padding import uniform
@@ -12,26 +13,6 @@ from squnitary.tables.fitting import padding
 from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.learning import fit_table
 from squnitary.tables.fitting.rows import Rows
-
-TOWNS = np.array(["Oslo", "Rome", "=Bern"])
-
-
-def members(n, seed):
-    """Town decides age, age decides income, and only members have an income."""
-    rng = np.random.default_rng(seed)
-    town, member = rng.integers(3, size=n), rng.random(n) < 0.7
-    age = rng.poisson(20 + 20 * town)
-    return pd.DataFrame(
-        {
-            "id": np.arange(n),
-            "town": TOWNS[town],
-            "member": member,
-            "age": age,
-            "income": member * rng.lognormal(age / 20, 0.3),
-            "joined": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(30, size=n), "D"),
-            "planet": "Earth",
-        }
-    )
 
 
 def true_log_prob(table):
@@ -49,11 +30,44 @@ def test_a_table_with_holes_is_learned_nearly_to_its_true_likelihood(capsys):
         model = fit_table(train, progress=True)
     assert [str(note.message).split("'")[1] for note in notes] == ["planet", "id", "comment"]
     report = capsys.readouterr().err
-    assert all(tried in report for tried in ("1 of width 2", "4 of width 4", "medium", "heavy"))
+    assert all(tried in report for tried in ("1 on the scale 'ranks'", "16 on the scale 'values'"))
     # Independent columns would lose 2.5 nats.
     assert 0 < (true_log_prob(test) - model.log_prob(test)).mean() < 0.6
     assert all(sq.check(component).unitary for component in model.mixture.components)
     assert model.log_prob(test.assign(member=~test.member)).min() > -60
+
+
+def test_binary_columns_are_learned_nearly_to_their_true_likelihood(capsys):
+    rng = np.random.default_rng(0)
+    flips = rng.random((2000, 6)) < [0.5, *[0.1] * 5]
+    table = pd.DataFrame(flips.cumsum(axis=1) % 2 == 1)
+    model = fit_table(table[:800], progress=True)
+    report = capsys.readouterr().err
+    assert all(tried in report for tried in ("1 of width 2", "4 of width", "medium", "heavy"))
+    truth = np.log(0.5) + np.where(flips[800:, 1:], np.log(0.1), np.log(0.9)).sum(axis=1)
+    # Independent columns would lose 1.8 nats.
+    assert 0 < (truth - model.log_prob(table[800:].rename(columns=str))).mean() < 0.1
+
+
+def test_training_adds_what_no_normal_cluster_holds():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1200)
+    table = pd.DataFrame({"x": x, "y": np.abs(x) + rng.normal(0, 0.2, 1200)})
+    start, trained = (fit_table(table[:600], components=1, epochs=n) for n in (None, 40))
+    assert (trained.log_prob(table[600:]) - start.log_prob(table[600:])).mean() > 0.3
+
+
+def test_a_row_of_next_to_no_probability_does_not_wreck_a_step():
+    circuit = sq.circuit.build(sq.regions.chain(2), sq.Categorical(2), width=1)
+    weights = {index: np.ones((1, 1)) for index in circuit.weight_shapes}
+    for index, layer in enumerate(circuit.layers):
+        if isinstance(layer, sq.circuit.Input):
+            weights[index] = np.array([[1, 1e-25]])
+    steps = ComponentSteps(masked=False)
+    batches = np.tile(np.float32([1, 0]), (20, steps.batch, 1))
+    start = padding.pad_weights(circuit, weights, uniform(circuit))
+    trained = steps.descend(start, batches, np.full(20, 0.01))
+    assert -10 < steps.score(trained, batches[0, :1])[0] < 0
 
 
 def test_padding_changes_no_probability_and_training_keeps_it_empty():

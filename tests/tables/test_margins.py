@@ -1,24 +1,8 @@
 import numpy as np
 import pandas as pd
+from table_oracles import dense
 
-from squnitary.circuit import Input, Sum
 from squnitary.tables.fitting.learning import fit_table
-
-
-def dense(model):
-    """The amplitude of every row of states, with an axis for each variable."""
-    circuit = model.circuit
-    weights = model.layer_weights()
-    grid = np.indices([basis.size for basis in circuit.bases])
-    values = {}
-    for index, layer in enumerate(circuit.layers):
-        if isinstance(layer, Input):
-            values[index] = np.asarray(weights[index])[:, grid[layer.variable]]
-        elif isinstance(layer, Sum):
-            a, b = (values[child] for child in circuit.layers[layer.inputs[0]].inputs)
-            product = (a[:, None] * b).reshape(-1, *grid.shape[1:])
-            values[index] = np.tensordot(np.asarray(weights[index]), product, 1)
-    return values[circuit.root][0]
 
 
 def test_an_untrained_model_has_each_columns_own_distribution_and_some_dependence():

@@ -74,6 +74,14 @@ def test_score_adds_the_models_log_probability(run):
     assert float(written[0]) == pytest.approx(expected[0], abs=1e-4)
 
 
+def test_explain_names_the_strangest_cell_of_each_row(run):
+    Path("odd.csv").write_text(HOLES.replace("Oslo;TRUE;20", "Oslo;TRUE;200") + "010;;;;;;x\n")
+    written = cells(run("score model.npz odd.csv --explain").out, ";")
+    assert written.strangest[2:].tolist() == ["age", ""]
+    assert written.age_surprise[0] == "" and float(written.age_surprise[2].replace(",", ".")) > 7
+    assert "id_surprise" not in written
+
+
 def test_sample_and_query_take_values_and_ranges(run):
     drawn = cells(run("sample model.npz -n 50 --given town==Bern --given age=..45").out)
     assert len(drawn) == 50 and set(drawn.town) == {"'=Bern"} and drawn.age.astype(int).max() <= 45
@@ -113,7 +121,9 @@ def test_a_mistake_in_the_arguments_is_one_line(run, capsys, command):
     assert err.count("\n") == 1 and "--help" in err
 
 
-@pytest.mark.parametrize("command", ["score", "impute", "impute --draws 2 --intervals 0.9"])
+@pytest.mark.parametrize(
+    "command", ["score", "score --explain", "impute", "impute --draws 2 --intervals 0.9"]
+)
 def test_a_table_without_rows_gives_its_header(run, command):
     header = HOLES.splitlines()[0]
     Path("none.csv").write_text(header)

@@ -92,8 +92,8 @@ class Sampler:
 
     def divide(self, count: int) -> None:
         """Halve the clusters whose labels depend on each other, up to `count` clusters in all."""
-        priors = {variable: self._pseudocounts(variable)[1] for variable in self._labels}
-        leaving = leaving_rows(self.cluster_of, self._labels, priors, count - len(self._names))
+        labels = list(self._labels.values())
+        leaving = leaving_rows(self.cluster_of, labels, count - len(self._names), self.rng)
         self._names, self.cluster_of = np.unique(2 * self.cluster_of + leaving, return_inverse=True)
 
     def sweep(self, count: int) -> None:
@@ -223,10 +223,13 @@ class Sampler:
 
     def _label_logs(self) -> tuple[dict[int, np.ndarray], np.ndarray]:
         """By variable, (states + 1, clusters) with the hole last; and (rows,) for a row's own."""
+        members = membership(self.cluster_of)
         tables = {}
         own_logs = np.zeros(len(self.rows))
         for variable, hot in self._labels.items():
-            pseudocounts = np.add(*self._pseudocounts(variable))
+            counts = (members @ hot).toarray()
+            masses = self.rows.columns[variable].masses
+            pseudocounts = counts + prior_strength(counts, masses) * masses
             totals = pseudocounts.sum(axis=1)
             table = np.log(pseudocounts.T / totals)
             tables[variable] = np.vstack([table, np.zeros(len(totals))], dtype=np.float32)
@@ -234,12 +237,6 @@ class Sampler:
             own = self.cluster_of[known]
             own_logs[known] += np.log((pseudocounts[own, states] - 1) / (totals[own] - 1))
         return tables, own_logs
-
-    def _pseudocounts(self, variable: int) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the rows, (clusters, states), and those of the prior, (states,)."""
-        counts = (membership(self.cluster_of) @ self._labels[variable]).toarray()
-        masses = self.rows.columns[variable].masses
-        return counts, prior_strength(counts, masses) * masses
 
 
 def _corrected(normal: np.ndarray, counts: Counts) -> np.ndarray:

@@ -4,20 +4,22 @@ A cluster of two regions' cities draws impossible pairs. Sweeps move one row at 
 seldom take it apart.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
-from scipy.special import gammaln
+from scipy.special import gammaln, logsumexp
 
-_LEAST_GAIN = 8.0  # nats. Chance gives the best of some hundred divisions about five
+_LEAST_GAIN = 8.0  # nats, which chance seldom gives
+_STRENGTHS = (1.0, 10.0, 100.0, 1e4)  # the rows that a column's own distribution may count for
+_MOST_TRIED = 16  # variables to divide by, or the time would grow with the square of their number
 
 
 def leaving_rows(
     cluster_of: np.ndarray,
-    labels: Mapping[int, sparse.csr_array],
-    priors: Mapping[int, np.ndarray],
+    labels: Sequence[sparse.csr_array],
     most: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """(rows,) true for the rows that had better leave their cluster together.
 
@@ -26,24 +28,25 @@ def leaving_rows(
     Args:
         cluster_of: (rows,).
         labels: For each unordered variable, (rows, states) with a one at the row's label.
-        priors: For each, the (states,) pseudocounts of a cluster.
         most: The number of clusters that may be divided.
+        rng: Chooses among many variables.
     """
     leaving = np.zeros(len(cluster_of), bool)
     if len(labels) < 2 or most < 1:
         return leaving
+    all_labels = sparse.hstack(labels, "csr")
+    masses = [(hot.sum(axis=0) + 1) / (hot.sum() + hot.shape[1]) for hot in labels]
     best_gains = np.zeros(cluster_of.max() + 1)
-    for variable, hot in labels.items():
+    for variable in rng.permutation(len(labels))[:_MOST_TRIED]:
+        hot = labels[variable]
         commonest = (membership(cluster_of) @ hot).toarray().argmax(axis=1)
         is_known = hot.sum(axis=1) > 0
         has_it = hot[np.arange(len(cluster_of)), commonest[cluster_of]] > 0
-        others = sparse.hstack([other for v, other in labels.items() if v != variable], "csr")
-        own_priors = [prior for v, prior in priors.items() if v != variable]
         with_it, without_it, together = (
-            _log_evidence(membership(cluster_of, rows) @ others, own_priors)
+            _log_evidence(membership(cluster_of, rows) @ all_labels, masses)
             for rows in (has_it, is_known & ~has_it, is_known)
         )
-        gains = with_it + without_it - together
+        gains = np.delete(with_it + without_it - together, variable, axis=1).sum(axis=1)
         leaving = np.where((gains > best_gains)[cluster_of], has_it, leaving)
         best_gains = np.maximum(best_gains, gains)
     divided = np.argsort(-best_gains, kind="stable")[:most]
@@ -56,12 +59,17 @@ def membership(cluster_of: np.ndarray, weights: np.ndarray | None = None) -> spa
     return sparse.csr_array((entries, (cluster_of, np.arange(len(cluster_of)))))
 
 
-def _log_evidence(counts: sparse.csr_array, priors: list[np.ndarray]) -> np.ndarray:
-    """(clusters,) the Dirichlet-multinomial probability of the counts of some variables' states."""
-    prior = np.concatenate(priors)[counts.indices]
+def _log_evidence(counts: sparse.csr_array, masses: list[np.ndarray]) -> np.ndarray:
+    """(clusters, variables): the Dirichlet-multinomial probability of (clusters, states) counts."""
+    variable_of = np.repeat(np.arange(len(masses)), [len(each) for each in masses])
+    by_variable = membership(variable_of).T
+    totals = (counts @ by_variable).toarray()
     terms = counts.copy()
-    terms.data = gammaln(counts.data + prior) - gammaln(prior)
-    variable_of = np.repeat(np.arange(len(priors)), [len(each) for each in priors])
-    totals = (counts @ membership(variable_of).T).toarray()
-    strengths = np.array([each.sum() for each in priors])
-    return terms.sum(axis=1) + (gammaln(strengths) - gammaln(strengths + totals)).sum(axis=1)
+    logs = []
+    for strength in _STRENGTHS:
+        prior = strength * np.concatenate(masses)[counts.indices]
+        terms.data = gammaln(counts.data + prior) - gammaln(prior)
+        logs.append(
+            (terms @ by_variable).toarray() + gammaln(strength) - gammaln(strength + totals)
+        )
+    return logsumexp(logs, axis=0) - np.log(len(_STRENGTHS))

@@ -6,6 +6,8 @@ from squnitary.circuit import Circuit, Input, Sum, check
 from squnitary.tables.columns.kinds import Column
 from squnitary.tables.model.table import TableModel
 
+_SHOWN_SHARES = 10
+
 
 def describe_columns(columns: Sequence[Column]) -> str:
     """A line for each column: its name, its kind and its values."""
@@ -22,7 +24,8 @@ def describe_model(model: TableModel) -> str:
     components = model.mixture.components
     first = components[0]  # all have the same circuit
     names = [_printable(column.name) for column in model.variables]
-    mixture_weights = " ".join(f"{p:.3f}" for p in model.mixture.probabilities.tolist())
+    shares = sorted(model.mixture.probabilities.tolist(), reverse=True)
+    largest = " ".join(f"{share:.3f}" for share in shares[:_SHOWN_SHARES])
     size = sum(weight.nbytes for component in components for weight in component.weights)
     sections = {
         "Columns": describe_columns(model.columns),
@@ -30,7 +33,7 @@ def describe_model(model: TableModel) -> str:
         "Checks": str(check(first)),
         "Plan": str(first.plan),
         "Size": f"  {model!r}, {size:,} bytes of weights\n"
-        f"  Shares of the components, the independent one last: {mixture_weights}",
+        f"  Shares of the largest components: {largest}",
     }
     return "\n\n".join(f"{title}\n{text}" for title, text in sections.items())
 
