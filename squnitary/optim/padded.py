@@ -1,5 +1,7 @@
 """An optimiser for semi-unitary matrices that were padded with rows and columns of zeros."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -30,6 +32,6 @@ def padded_landing(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
     return matrixwise(rule)
 
 
-def _bounded(gradient: Array, _: Array) -> Array:
+def _bounded(gradient: Any, _: Any) -> Array:
     """A state of probability 1e-50 has the gradient 1e25, whose square would overflow."""
     return jnp.nan_to_num(gradient).clip(-_LARGEST_ENTRY, _LARGEST_ENTRY)

@@ -194,7 +194,7 @@ def _is_peak(
         return np.zeros(len(counts), bool)
     smoothed_counts = np.where(certain, 1, counts)
     knots, levels = _smooth_cdf(distinct, smoothed_counts, half_step)
-    lower, upper = np.interp([distinct - half_step, distinct + half_step], knots, levels)
+    lower, upper = (np.interp(distinct + side * half_step, knots, levels) for side in (-1, 1))
     # The value is known to occur, so it is the further rows that count.
     is_peak = pdtrc(counts - 2.0, (upper - lower) * smoothed_counts.sum()) < _PEAK_CHANCE
     is_apart = np.diff(distinct) > 1.999 * half_step  # which a value off the steps is not

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtr, ndtri
 
-from squnitary.tables.fitting.divisions import leaving_rows, membership
+from squnitary.tables.fitting.divisions import count_states, leaving_rows, membership
 from squnitary.tables.fitting.frequencies import (
     Counts,
     prior_strength,
@@ -141,7 +141,7 @@ class Sampler:
         latest = membership(self.cluster_of)
 
         def counts(hot: sparse.csr_array) -> Counts:
-            return Counts((members @ hot).toarray(), (latest @ hot[-len(self.rows) :]).toarray())
+            return Counts(count_states(members, hot), count_states(latest, hot[-len(self.rows) :]))
 
         margins = {}
         of_labels = {}
@@ -227,7 +227,7 @@ class Sampler:
         tables = {}
         own_logs = np.zeros(len(self.rows))
         for variable, hot in self._labels.items():
-            counts = (members @ hot).toarray()
+            counts = count_states(members, hot)
             masses = self.rows.columns[variable].masses
             pseudocounts = counts + prior_strength(counts, masses) * masses
             totals = pseudocounts.sum(axis=1)

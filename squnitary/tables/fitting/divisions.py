@@ -35,11 +35,11 @@ def leaving_rows(
     if len(labels) < 2 or most < 1:
         return leaving
     all_labels = sparse.hstack(labels, "csr")
-    masses = [(hot.sum(axis=0) + 1) / (hot.sum() + hot.shape[1]) for hot in labels]
+    masses = [(each + 1) / (each + 1).sum() for each in (hot.sum(axis=0) for hot in labels)]
     best_gains = np.zeros(cluster_of.max() + 1)
     for variable in rng.permutation(len(labels))[:_MOST_TRIED]:
         hot = labels[variable]
-        commonest = (membership(cluster_of) @ hot).toarray().argmax(axis=1)
+        commonest = count_states(membership(cluster_of), hot).argmax(axis=1)
         is_known = hot.sum(axis=1) > 0
         has_it = hot[np.arange(len(cluster_of)), commonest[cluster_of]] > 0
         with_it, without_it, together = (
@@ -57,6 +57,11 @@ def membership(cluster_of: np.ndarray, weights: np.ndarray | None = None) -> spa
     """(clusters, rows), with each row's weight in its cluster."""
     entries = np.ones(len(cluster_of)) if weights is None else weights.astype(float)
     return sparse.csr_array((entries, (cluster_of, np.arange(len(cluster_of)))))
+
+
+def count_states(members: sparse.csr_array, hot: sparse.csr_array) -> np.ndarray:
+    """(clusters, states), from a `membership` and (rows, states) with a one at each row's state."""
+    return sparse.csr_array(members @ hot).toarray()
 
 
 def _log_evidence(counts: sparse.csr_array, masses: list[np.ndarray]) -> np.ndarray:

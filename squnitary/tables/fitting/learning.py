@@ -145,8 +145,8 @@ def _final_model(
     seed: int,
 ) -> TableModel:
     """The blend of the settings that a finished search found useful, fitted to all `rows`."""
-    trials = search.trials
-    shares = trials.blend(search.most_components)
+    trials: Trials[Any] = search.trials
+    shares: dict[Any, float] = trials.blend(search.most_components)
     # More than one row's worth would weaken every relation in the draws.
     independent_share = 1 / len(rows)
     # Only the mixtures that were tried have not seen the validation rows.

@@ -133,7 +133,7 @@ def _overlaps(whole: _Region, left: _Region, right: _Region) -> np.ndarray:
                 else:
                     total += units[clusters, earlier] @ lowering.mT
             units[:, unit] = total / np.sqrt(region.quanta[clusters, unit, mode])[:, None, None]
-    return tensor.reshape(len(form), tensor.shape[1], -1)
+    return tensor.reshape(*whole.quanta.shape[:2], -1)
 
 
 def _binned_hermite(edges: np.ndarray, frequency: np.ndarray, width: int) -> np.ndarray:

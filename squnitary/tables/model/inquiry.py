@@ -81,8 +81,9 @@ def log_without_each(mixture: Padded, boxes: Evidence) -> np.ndarray:
             )
 
         logs = np.array(on_all_cores(masses, mixture.components))[:, : len(rows)]
-        logs = logsumexp(np.fmax(logs, _LEAST_LOG) + _log_weights(mixture)[:, None], axis=0)
-        results[rows] = logs[:, :1] - logs[:, 1:]
+        logs = np.fmax(logs, _LEAST_LOG) + _log_weights(mixture)[:, None]
+        mixed = np.asarray(logsumexp(logs, axis=0))
+        results[rows] = mixed[:, :1] - mixed[:, 1:]
     return np.where(np.isnan(boxes.states), np.nan, results)
 
 
