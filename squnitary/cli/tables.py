@@ -41,7 +41,7 @@ def _add_fit(subparsers: Any) -> None:
     for name, least, meaning in [
         ("--width", 1, "the width of each circuit"),
         ("--components", 1, "the number of circuits in the mixture"),
-        ("--epochs", 0, "the most passes over the rows"),
+        ("--epochs", 0, "the passes over the rows in training"),
     ]:
         description = f"{meaning} (default: chosen for you)"
         parser.add_argument(name, type=_integer_from(least), help=description)

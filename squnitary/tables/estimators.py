@@ -116,8 +116,8 @@ class DensityEstimator(DensityMixin, _TableEstimator):
 
     Args:
         width: The circuit's width. None chooses it.
-        components: The number of circuits in the mixture. None chooses it.
-        epochs: The most passes over the rows. None chooses it.
+        components: The number of circuits in the mixture, roughly. None chooses it.
+        epochs: The passes over the rows in training. None chooses it.
         types: Overrides the inferred kind of some columns, by name or, in an array, by position:
             "categorical", "boolean", "integer", "continuous" or "date".
         drop: Columns to leave out of the model.

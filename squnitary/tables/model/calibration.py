@@ -1,8 +1,8 @@
 """How wide an interval must be to cover the right fraction of the validation values.
 
-Smoothing makes a model's intervals too wide. Each validation row hides one ordered cell, and the
-narrowest central interval that holds it has some probability under the model. The quantiles of
-those probabilities map the coverage that is asked for to the one to take from the model.
+Each validation row hides one ordered cell, and the narrowest central interval that holds it has
+some probability under the model. The quantiles of those probabilities map the coverage that is
+asked for to the one to take from the model.
 """
 
 from collections.abc import Sequence
