@@ -19,7 +19,7 @@ from squnitary.tables.fitting import normals, padding
 from squnitary.tables.fitting.components import ComponentSteps
 from squnitary.tables.fitting.margins import with_margins
 from squnitary.tables.fitting.mixtures import Setting, Trainer
-from squnitary.tables.fitting.normals import ClusterSearch
+from squnitary.tables.fitting.normals import MAX_COMPONENTS, ClusterSearch
 from squnitary.tables.fitting.rows import Rows
 from squnitary.tables.fitting.search import WIDTHS, WORK, Search, row_work
 from squnitary.tables.fitting.trials import Trials
@@ -33,7 +33,6 @@ from squnitary.tables.model.tallies import tally
 from squnitary.tables.notes import note
 
 MAX_WIDTH = 16
-MAX_COMPONENTS = 1024
 MAX_EPOCHS = 10**6
 _LEAST_ROWS = 10  # with fewer, the columns are taken to be independent
 _VALIDATION_ROWS = 2000

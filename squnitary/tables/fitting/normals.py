@@ -20,6 +20,7 @@ from squnitary.tables.fitting.trials import Trials
 from squnitary.tables.model.inquiry import Padded
 
 WIDTH = 8
+MAX_COMPONENTS = 1024
 _MOST_ORDERED = 64  # a sweep takes their square for each row and cluster
 _MANY_STATES = 16
 _SWEEP_WORK = 40_000_000
@@ -35,6 +36,9 @@ _DIVISIONS = 3  # among those sweeps
 _SPARE = 8  # divisions may add one cluster to so many
 _AVERAGED_SWEEPS = 10
 _MOST_CHAINS = 4
+_WANTED_FITS = (
+    3  # of all settings together. A single fit of small clusters predicts with much noise
+)
 _MOST_FITS = 32
 _DRAWN_FITS = 8  # so many draws of the parameters average to a good prediction
 
@@ -71,7 +75,7 @@ class ClusterSearch:
     """Compares the scales with few clusters, and gives the best ones more while that helps.
 
     Attributes:
-        most_components: In the final mixture. Each costs time in every query.
+        most_components: In one fit of each setting that is kept. Each costs time in every query.
     """
 
     def __init__(
@@ -84,9 +88,9 @@ class ClusterSearch:
         self._circuit = trainer.circuit(trainer.width)
         self._cuts = distinct_scales(trials.train.columns)
         self._rate = 0.0
-        for_rows = np.clip(len(trials.train) // 24, 128, 1024)
         for_memory = _MOST_WEIGHTS // uniform(self._circuit).num_parameters
-        self.most_components = components or max(int(min(for_rows, for_memory)), 1)
+        self._room = components or int(np.clip(for_memory, 1, MAX_COMPONENTS))
+        self.most_components = components or min(max(len(trials.train) // 24, 128), self._room)
 
     def run(self) -> None:
         train = self.trials.train
@@ -105,7 +109,10 @@ class ClusterSearch:
 
     def fits(self, setting: Setting, share: float, rows: Rows) -> list[Padded]:
         """Separate fits of `rows`, as many as this share of the components allows."""
-        count = int(np.clip(share * self.most_components // setting.components, 1, _MOST_FITS))
+        wanted = max(
+            share * self.most_components // setting.components, round(share * _WANTED_FITS)
+        )
+        count = int(np.clip(min(wanted, share * self._room // setting.components), 1, _MOST_FITS))
         is_drawn = count >= _DRAWN_FITS
         fits = [
             as_circuits(clusters, self._cuts[setting.scale], self._circuit)
