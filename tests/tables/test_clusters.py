@@ -40,7 +40,9 @@ def test_a_clusters_circuit_is_its_binned_normal_distribution(seed):
     graph = sq.regions.from_nested([[0, [1, 4]], [2, 3]])
     circuit = build(graph, [sq.Categorical(n) for n in (24, 24, 24, 24, 3)], width=8)
     clusters = Clusters(np.ones(1), mean[None], covariance[None], [*margins, label])
-    [padded] = as_circuits(clusters, dict.fromkeys(range(4), edges), circuit).components
+    other = clusters._replace(covariances=np.eye(4)[None])
+    _, mixture = as_circuits([other, clusters], dict.fromkeys(range(4), edges), circuit)
+    [padded] = mixture.components
     joint = np.abs(dense(padding.trim(padded, circuit))) ** 2
 
     # In 4 × 4 × 4 × 4 boxes, against a million draws.

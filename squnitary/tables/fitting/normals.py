@@ -1,7 +1,7 @@
 """Mixtures with a circuit for each cluster of rows, and the search for their scale and number."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ _MANY_STATES = 16
 _SWEEP_WORK = 40_000_000
 _MOST_ROWS = 65_536
 _MOST_WEIGHTS = 25_000_000
+_LEAST_MASS = 1e-10  # of a state in a cluster, so that single precision holds a product of two
 
 _CLUSTER_ROWS = 12  # the fewest, on average
 _GROWTH = 4
@@ -114,11 +115,12 @@ class ClusterSearch:
         )
         count = int(np.clip(min(wanted, share * self._room // setting.components), 1, _MOST_FITS))
         is_drawn = count >= _DRAWN_FITS
-        fits = [
-            as_circuits(clusters, self._cuts[setting.scale], self._circuit)
+        clusterings = [
+            clusters
             for own in np.array_split(np.arange(count), min(count, _MOST_CHAINS))
             for clusters in self._chain(setting, rows, len(own), is_drawn)
         ]
+        fits = as_circuits(clusterings, self._cuts[setting.scale], self._circuit)
         if not self._rate or (is_drawn and not self._epochs):  # training would undo the draws
             return fits
         return [self._trained(fit, rows, self._rate) for fit in fits]
@@ -130,7 +132,8 @@ class ClusterSearch:
     def _try(self, chains: Mapping[str, Sampler], count: int) -> None:
         for scale, chain in chains.items():
             clusters = chain.clusters(_AVERAGED_SWEEPS, is_drawn=False)
-            self.trials.add(Setting(scale, count), as_circuits(clusters, chain.cuts, self._circuit))
+            [mixture] = as_circuits([clusters], chain.cuts, self._circuit)
+            self.trials.add(Setting(scale, count), mixture)
 
     def _promising(self, scales: Iterable[str], count: int) -> list[str]:
         """The two best scales, if more clusters may still help."""
@@ -171,20 +174,30 @@ class ClusterSearch:
             yield chain.clusters(_AVERAGED_SWEEPS, is_drawn)
 
 
-def as_circuits(clusters: Clusters, cuts: Mapping[int, np.ndarray], circuit: Circuit) -> Padded:
-    """For each cluster, the circuit of its normal distribution, reweighted to its own margins."""
-    weights = normal_weights(circuit, cuts, clusters.means, clusters.covariances)
+def as_circuits(
+    clusterings: Sequence[Clusters], cuts: Mapping[int, np.ndarray], circuit: Circuit
+) -> list[Padded]:
+    """For each cluster, the circuit of its normal distribution, reweighted to its own margins.
+
+    Several clusterings take hardly longer than one, since each layer handles all clusters at once.
+    """
+    sizes, means, covariances, margins = zip(*clusterings, strict=True)
+    margins = [np.concatenate(own) + _LEAST_MASS for own in zip(*margins, strict=True)]
+    weights = normal_weights(circuit, cuts, np.concatenate(means), np.concatenate(covariances))
+    count = len(margins[0])
     for index, layer in enumerate(circuit.layers):
-        if isinstance(layer, Input) and layer.variable not in cuts:
-            weights[index] = np.zeros((len(clusters.sizes), *circuit.weight_shapes[index]))
-            weights[index][:, 0] = np.sqrt(clusters.margins[layer.variable])
-    fit_own_margins(circuit, weights, clusters.margins)
+        if isinstance(layer, Input) and layer.variable in cuts:
+            weights[index][:, 0] = np.hypot(weights[index][:, 0], _LEAST_MASS**0.5)
+        elif isinstance(layer, Input):
+            weights[index] = np.zeros((count, *circuit.weight_shapes[index]))
+            weights[index][:, 0] = np.sqrt(margins[layer.variable])
+    fit_own_margins(circuit, weights, margins)
     outer = uniform(circuit)
-    components = []
-    for number in range(len(clusters.sizes)):
-        own = {index: stacked[number] for index, stacked in weights.items()}
-        components.append(padding.pad_weights(circuit, own, outer))
-    return Padded(components, clusters.sizes / clusters.sizes.sum())
+    components = (
+        padding.pad_weights(circuit, {index: each[n] for index, each in weights.items()}, outer)
+        for n in range(count)
+    )
+    return [Padded([next(components) for _ in own], own / own.sum()) for own in sizes]
 
 
 def _counts(most: int) -> list[int]:

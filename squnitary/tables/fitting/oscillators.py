@@ -17,7 +17,6 @@ from scipy.special import log_ndtr, ndtri_exp
 from squnitary.circuit import Circuit, Input, Sum
 
 _NODES = (np.arange(4) + 0.5) / 4  # of the midpoint rule within a bin
-_LEAST_LOG_MASS = -60.0  # of a bin, whose square root single precision still holds well
 
 
 class _Region(NamedTuple):

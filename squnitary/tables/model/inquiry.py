@@ -81,6 +81,9 @@ def log_without_each(mixture: Padded, boxes: Evidence) -> np.ndarray:
             )
 
         logs = np.array(on_all_cores(masses, mixture.components))[:, : len(rows)]
+        # Rounding can spoil a mass in a component that all but rules the row out. The row's own
+        # probability then stands in, as a lower bound.
+        logs = np.fmax(np.where(logs < 1, logs, np.nan), logs[:, :, :1])
         logs = np.fmax(logs, _LEAST_LOG) + _log_weights(mixture)[:, None]
         mixed = np.asarray(logsumexp(logs, axis=0))
         results[rows] = mixed[:, :1] - mixed[:, 1:]
