@@ -55,6 +55,16 @@ def test_a_clusters_circuit_is_its_binned_normal_distribution(seed):
     assert np.abs(independent - expected).sum() / 2 > 0.15
 
 
+def test_a_narrow_cluster_leaves_every_state_a_mass_that_single_precision_holds():
+    edges = ndtri(np.linspace(0, 1, 25))
+    margins = [np.diff(stats.norm.cdf(edges, 0, 0.01))[None]] * 2
+    circuit = build(sq.regions.chain(2), sq.Categorical(24), width=8)
+    clusters = Clusters(np.ones(1), np.zeros((1, 2)), np.eye(2)[None] * 0.01**2, margins)
+    [([padded], _)] = as_circuits([clusters], {0: edges, 1: edges}, circuit)
+    joint = np.abs(dense(padding.trim(padded, circuit))) ** 2
+    assert joint[11:13, 11:13].sum() == pytest.approx(1, abs=1e-4) and joint.min() > 1e-22
+
+
 def test_holes_that_depend_on_another_column_bias_no_correlation():
     rng = np.random.default_rng(0)
     x, y = rng.multivariate_normal([0, 0], [[1, 0.8], [0.8, 1]], 4000).T
