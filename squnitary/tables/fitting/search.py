@@ -13,7 +13,7 @@ from squnitary.tables.model.inquiry import Padded
 
 WIDTHS = (4, 2)
 # Work is counted in complete cells that a circuit evaluates, so a seed fixes the result.
-WORK = 4e8
+WORK = 7e8
 HOLE_WORK = 12  # a cell of a row with holes
 _STEP_WORK = 3  # a cell of a gradient step
 _COMPONENTS = (1, 4, 12, 32)
@@ -31,7 +31,7 @@ class Search:
     widths: tuple[int, ...]
     components: int | None
     epochs: int | None
-    most_components: int = 48  # in the final mixture
+    most_components: int = 80  # in the final mixture
 
     def run(self) -> None:
         rows = len(self.train)
