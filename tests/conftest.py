@@ -15,6 +15,7 @@ os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # pytest's stacks are deep
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads would spin on a worker's core
 gc.set_threshold(100_000)  # tracing makes many objects that live long
 
 import hypothesis  # noqa: E402
@@ -38,6 +39,14 @@ def pytest_collection_modifyitems(items):
         elif folder in ("training", "tables", "experiments", "networks"):
             item.add_marker(pytest.mark.xdist_group(folder))
     gc.freeze()  # all that was imported stays, so no collection need walk it again
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_compiled_programs():
+    """They stay in JAX's caches, and each full collection would walk all of them again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
