@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from squnitary.models import Operator
+from squnitary.operators.operator import Operator
 from squnitary.operators.particles import PAULI, boson_matrices, fermion_matrices
 
 

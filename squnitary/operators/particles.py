@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from squnitary._checks import require_integer
-from squnitary.models import Operator
+from squnitary.operators.operator import Operator
 
 MAX_MODES = 1_000_000  # a fermion's sign takes a matrix on every lower mode
 
