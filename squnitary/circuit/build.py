@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from squnitary._checks import require_choice, require_integer
 from squnitary.bases import Basis
-from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum, require_kind
+from squnitary.circuit.ir import Circuit, Input, Layer, Sum, require_kind
+from squnitary.circuit.products import ProductKind, product_kind
 from squnitary.layers import SumKind
 from squnitary.regions.binarize import binarize
 from squnitary.regions.graph import Leaf, RegionGraph
@@ -13,7 +14,6 @@ from squnitary.regions.unshare import unshare_all, unshare_witnesses
 
 MAX_WIDTH = 1_000_000
 
-_PRODUCTS = {"kronecker": Kronecker, "hadamard": Hadamard}
 _UNSHARE = {"all": unshare_all, "one": unshare_witnesses}
 
 
@@ -60,7 +60,7 @@ def build(
         raise TypeError(
             f"Expected a RegionGraph, not {type(graph).__name__}. Make one with sq.regions."
         )
-    require_choice("product", product, _PRODUCTS)
+    kind = product_kind(product)
     require_choice("witnesses", witnesses, _UNSHARE)
     bases = _bases(inputs, graph.num_variables)
     caps = _caps_by_height(width)
@@ -78,9 +78,9 @@ def build(
     widths[-1] = 1
     if unitary:
         _divide_bases(graph, widths, bases)
-    while _narrow(graph, widths, product == "hadamard", unitary):
+    while _narrow(graph, widths, kind, unitary):
         pass
-    return Circuit(_layers(graph, widths, _PRODUCTS[product], sums), bases)
+    return Circuit(_layers(graph, widths, kind, sums), bases)
 
 
 def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis]) -> None:
@@ -91,7 +91,7 @@ def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis])
             widths[index] = min(widths[index], bases[variable].size // copies[variable])
 
 
-def _narrow(graph: RegionGraph, widths: list[int], hadamard: bool, unitary: bool) -> bool:
+def _narrow(graph: RegionGraph, widths: list[int], product: ProductKind, unitary: bool) -> bool:
     """Sweep up the graph once, and narrow in place what U3 or a Hadamard product demands.
 
     Returns whether a part was narrowed. Its other parents must then follow, in another sweep.
@@ -99,20 +99,19 @@ def _narrow(graph: RegionGraph, widths: list[int], hadamard: bool, unitary: bool
     narrowed_a_part = False
     for index, region in enumerate(graph.regions):
         columns = 0
-        for left, right in region.partitions:
-            if hadamard and widths[left] != widths[right]:
-                common = min(widths[left], widths[right])
-                widths[left] = common
-                widths[right] = common
-                narrowed_a_part = True
-            columns += widths[left] if hadamard else widths[left] * widths[right]
+        for parts in region.partitions:
+            fitted = product.fitted([widths[part] for part in parts])
+            for part, width in zip(parts, fitted, strict=True):
+                narrowed_a_part |= width < widths[part]
+                widths[part] = width
+            columns += product.width(fitted)
         if unitary and columns:
             widths[index] = min(widths[index], columns)
     return narrowed_a_part
 
 
 def _layers(
-    graph: RegionGraph, widths: list[int], product: type[Hadamard | Kronecker], sums: SumKind | None
+    graph: RegionGraph, widths: list[int], product: ProductKind, sums: SumKind | None
 ) -> list[Layer]:
     layers: list[Layer] = []
     layer_of: list[int] = []
@@ -121,11 +120,10 @@ def _layers(
             layers.append(Input(region.variables[0], width))
         else:
             first = len(layers)
-            layers += [product((layer_of[a], layer_of[b])) for a, b in region.partitions]
+            layers += [product.layer((layer_of[a], layer_of[b])) for a, b in region.partitions]
             kind = None
             if sums is not None and len(region.partitions) == 1:
-                left, right = (widths[part] for part in region.partitions[0])
-                inputs = (left, right) if product is Kronecker else (left,)
+                inputs = product.shape([widths[part] for part in region.partitions[0]])
                 kind = sums if sums.weights(width, inputs) else None
             layers.append(Sum(tuple(range(first, len(layers))), width, kind))
         layer_of.append(len(layers) - 1)

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from typing import Any, get_args
+from functools import cached_property, partial, reduce
+from typing import Any
 
 import numpy as np
 
 from squnitary._checks import is_integer, require_integer
 from squnitary.bases import Basis
 from squnitary.circuit.charges import MAX_CHARGE, Charges
+from squnitary.circuit.products import PRODUCTS, Product
+from squnitary.circuit.products import Hadamard as Hadamard  # FORWARD
+from squnitary.circuit.products import Kronecker as Kronecker  # FORWARD
 from squnitary.layers import Blocks, SumKind
 from squnitary.regions.scopes import Scopes, describe
 from squnitary.regions.text import counted, joined, listing
@@ -35,33 +38,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class _Inner:
-    inputs: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "inputs", tuple(self.inputs))
-
-
-@dataclass(frozen=True)
-class Hadamard(_Inner):
-    """The elementwise product of layers of equal width.
-
-    Args:
-        inputs: The positions of earlier layers.
-    """
-
-
-@dataclass(frozen=True)
-class Kronecker(_Inner):
-    """The Kronecker product of layers. Its width is the product of theirs.
-
-    Args:
-        inputs: The positions of earlier layers. The last one's index runs fastest.
-    """
-
-
-@dataclass(frozen=True)
-class Sum(_Inner):
+class Sum:
     """Σᵢ Wᵢ ℓᵢ. The weight W = [W₁ … Wₙ] is (width, total width of the inputs).
 
     Args:
@@ -70,8 +47,12 @@ class Sum(_Inner):
         kind: From `sq.layers`, for a sum with one input. W is then a function of smaller weights.
     """
 
+    inputs: tuple[int, ...]
     width: int
     kind: SumKind | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", tuple(self.inputs))
 
     def __repr__(self) -> str:
         # Checkpoints of format 1 know a model by this text, so a dense sum's must not change.
@@ -79,7 +60,8 @@ class Sum(_Inner):
         return f"Sum(inputs={self.inputs!r}, width={self.width!r}{kind})"
 
 
-Layer = Input | Hadamard | Kronecker | Sum
+Layer = Input | Product | Sum
+_LAYER_CLASSES = {Input, Sum, *(type(kind.layer(())) for kind in PRODUCTS.values())}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,12 +110,10 @@ class Circuit:
         """The number of outputs of each layer."""
         widths: list[int] = []
         for layer in self.layers:
-            if isinstance(layer, Input | Sum):
-                widths.append(layer.width)
-            elif isinstance(layer, Hadamard):
-                widths.append(widths[layer.inputs[0]])
+            if isinstance(layer, Product):
+                widths.append(layer.product.width([widths[i] for i in layer.inputs]))
             else:
-                widths.append(math.prod(widths[i] for i in layer.inputs))
+                widths.append(layer.width)
         return tuple(widths)
 
     @cached_property
@@ -159,10 +139,14 @@ class Circuit:
     def input_shape(self, index: int) -> tuple[int, ...]:
         """How a kind of sum sees this layer: a Kronecker product has an axis for its last input."""
         layer = self.layers[index]
-        if not (isinstance(layer, Kronecker) and len(layer.inputs) > 1):
+        if not isinstance(layer, Product) or len(layer.inputs) == 1:
             return (self.widths[index],)
-        last = self.widths[layer.inputs[-1]]
-        return self.widths[index] // last, last
+        *earlier, last = self.input_widths(index)
+        return layer.product.shape([layer.product.width(earlier), last])
+
+    def input_widths(self, index: int) -> list[int]:
+        """The widths of the layers that a layer reads."""
+        return [self.widths[i] for i in self.layers[index].inputs]
 
     def to_dense(self) -> "Circuit":
         """The same circuit, with a dense matrix in every sum."""
@@ -205,7 +189,7 @@ class Circuit:
             if isinstance(layer, Input | Sum):
                 charges.append(np.array(units))
             else:
-                charges.append(reduce(np.add if isinstance(layer, Hadamard) else outer_sum, below))
+                charges.append(reduce(partial(layer.product.combine, np.add), below))
         return tuple(charges)
 
     def column_charges(self, layer: int) -> np.ndarray:
@@ -329,9 +313,10 @@ def _validate(circuit: Circuit) -> None:
     for index, layer in enumerate(circuit.layers):
         _validate_layer(index, layer, circuit.num_variables)
     for index, layer in enumerate(circuit.layers):
-        widths = [circuit.widths[i] for i in layer.inputs]
-        if isinstance(layer, Hadamard) and len(set(widths)) > 1:
-            raise ValueError(f"Hadamard layer {index} needs inputs of one width, not {widths}.")
+        widths = circuit.input_widths(index)
+        if isinstance(layer, Product) and layer.product.fitted(widths) != widths:
+            name = type(layer).__name__
+            raise ValueError(f"{name} layer {index} needs inputs of one width, not {widths}.")
     if circuit.widths[-1] != 1:
         raise ValueError(
             f"The root, layer {circuit.root}, has width {circuit.widths[-1]}. "
@@ -378,7 +363,7 @@ def _validate_charges(circuit: Circuit, charges: Charges) -> None:
 def _validate_layer(index: int, layer: Layer, variables: int) -> None:
     if not isinstance(layer, Layer):
         raise TypeError(f"Layer {index} is {layer!r}, not an Input, Hadamard, Kronecker or Sum.")
-    if type(layer) not in get_args(Layer):
+    if type(layer) not in _LAYER_CLASSES:
         raise TypeError(
             f"Layer {index} is a {type(layer).__name__}, a subclass of a layer. The compiler would "
             "ignore all that it changes. Use Input, Hadamard, Kronecker and Sum themselves. For a "

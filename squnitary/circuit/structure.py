@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from squnitary.circuit.ir import Circuit, Hadamard, Kronecker, Sum
+from squnitary.circuit.ir import Circuit, Sum
+from squnitary.circuit.products import Product
 from squnitary.circuit.report import Failure
 from squnitary.regions.scopes import Span, overlap
 from squnitary.regions.text import counted, joined
@@ -14,7 +15,7 @@ def failure(
     """A counter-example at `layer`. Without a `variable`, one of the layer's is taken."""
     scopes = circuit.scopes
     kind = type(circuit.layers[layer]).__name__
-    kind = kind if kind in ("Hadamard", "Kronecker") else kind.lower()
+    kind = kind if isinstance(circuit.layers[layer], Product) else kind.lower()
     place = f"{kind} layer {layer} ({scopes.describe(scopes.spans[layer])})"
     variable = scopes.example(scopes.spans[layer]) if variable is None else variable
     message = f"{condition[0].upper()}{condition[1:]} fails at {place}: {reason}"
@@ -42,7 +43,7 @@ def decomposability(circuit: Circuit, condition: str = "decomposability") -> Ite
     """Products with two inputs that depend on one variable, as failures of `condition`."""
     scopes = circuit.scopes
     for index, layer in enumerate(circuit.layers):
-        if not isinstance(layer, Hadamard | Kronecker):
+        if not isinstance(layer, Product):
             continue
         common = overlap(scopes.spans[i] for i in layer.inputs)
         if common.size:
@@ -68,7 +69,7 @@ def structured(circuit: Circuit) -> Iterator[Failure]:
         return joined(" × ", [f"({scopes.describe(span)})" for span in parts(index)], 4)
 
     for index, layer in enumerate(circuit.layers):
-        if not isinstance(layer, Hadamard | Kronecker) or len(layer.inputs) < 2:
+        if not isinstance(layer, Product) or len(layer.inputs) < 2:
             continue
         other = first_product.setdefault(scopes.spans[index], index)
         if other == index:

@@ -4,10 +4,9 @@ import json
 import os
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeVar
 
-import msgspec
-
+from squnitary._checks import is_integer
 from squnitary.files import replacing
 from squnitary.regions.graph import MAX_VARIABLES, Leaf, RegionGraph
 from squnitary.regions.scopes import describe
@@ -17,20 +16,7 @@ from squnitary.regions.unfold import traverse
 MAX_BYTES = 2**28
 MAX_SCOPE_ENTRIES = 25_000_000
 
-
-class _Region(msgspec.Struct):
-    scope: list[Annotated[int, msgspec.Meta(ge=0, lt=MAX_VARIABLES)]]
-
-
-class _Partition(msgspec.Struct):
-    output: int | str
-    inputs: list[int | str]
-
-
-class _File(msgspec.Struct):
-    regions: dict[str, Any]  # converted one by one, so that an error can name its region
-    roots: list[int | str]
-    graph: list[_Partition]
+Member = TypeVar("Member")
 
 
 def load(path: str | os.PathLike[str]) -> RegionGraph:
@@ -48,12 +34,9 @@ def load(path: str | os.PathLike[str]) -> RegionGraph:
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit.")
     try:
-        document = json.loads(data, object_pairs_hook=_unique_keys)
-        return _graph(msgspec.convert(document, _File))
+        return _graph(json.loads(data, object_pairs_hook=_unique_keys))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from None
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{path} is not a cirkit region graph: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -77,14 +60,11 @@ def save(graph: RegionGraph, path: str | os.PathLike[str]) -> None:
     partitions = []
     for index, region in enumerate(graph.regions):
         for parts in region.partitions:
-            partitions.append(_Partition(index, [int(part) for part in parts]))
-    content = _File(
-        regions={str(i): _Region(list(graph.scope(i))) for i in range(len(graph.regions))},
-        roots=[str(graph.root)],
-        graph=partitions,
-    )
+            partitions.append({"output": index, "inputs": [int(part) for part in parts]})
+    regions = {str(i): {"scope": graph.scope(i)} for i in range(len(graph.regions))}
+    document = {"regions": regions, "roots": [str(graph.root)], "graph": partitions}
     with replacing(path) as temporary:
-        temporary.write_bytes(msgspec.json.encode(content) + b"\n")
+        temporary.write_text(json.dumps(document, separators=(",", ":")) + "\n", "utf-8")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,20 +76,25 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _graph(file: _File) -> RegionGraph:
-    scopes = {name: _scope(name, entry) for name, entry in file.regions.items()}
-    if len(file.roots) != 1:
-        raise ValueError(f"There are {len(file.roots)} roots, and a circuit needs exactly one.")
-    root = str(file.roots[0])
+def _graph(document: object) -> RegionGraph:
+    """The graph of a parsed file: {"regions": {name: {"scope"}}, "roots", "graph": [partition]}."""
+    place = "It is not a cirkit region graph: it"
+    entries = _member(document, "regions", dict, place)
+    scopes = {name: _scope(name, entry) for name, entry in entries.items()}
+    roots = _member(document, "roots", list, place)
+    if len(roots) != 1:
+        raise ValueError(f"There are {len(roots)} roots, and a circuit needs exactly one.")
+    root = str(roots[0])
     if root not in scopes:
         raise ValueError(f"The root is the unknown region {root}.")
     partitions: dict[str, list[list[str]]] = defaultdict(list)
-    for number, entry in enumerate(file.graph):
-        output = str(entry.output)
-        parts = [str(name) for name in entry.inputs]
+    for number, entry in enumerate(_member(document, "graph", list, place)):
+        subject = f'Entry {number} of "graph"'
+        parts = [str(name) for name in _member(entry, "inputs", list, subject)]
+        output = str(entry.get("output"))
         for name in (output, *parts):
             if name not in scopes:
-                raise ValueError(f'Entry {number} of "graph" names the unknown region {name}.')
+                raise ValueError(f"{subject} names the unknown region {name}.")
         partitions[output].append(parts)
     regions, names = traverse(root, lambda name: partitions.get(name) or Leaf(*scopes[name]), str)
     for name, listed in partitions.items():
@@ -122,11 +107,23 @@ def _graph(file: _File) -> RegionGraph:
     return graph
 
 
-def _scope(name: str, entry: Any) -> list[int]:
-    try:
-        return msgspec.convert(entry, _Region).scope
-    except msgspec.ValidationError as error:
-        raise ValueError(f"Region {name} needs a scope of variable numbers: {error}") from None
+def _member(entry: object, key: str, expected: type[Member], subject: str) -> Member:
+    """`entry[key]`, if `entry` is a JSON object and that member has the expected type."""
+    member = entry.get(key) if isinstance(entry, dict) else None
+    if not isinstance(member, expected):
+        raise ValueError(f"{subject} needs a {expected.__name__} under the key `{key}`.")
+    return member
+
+
+def _scope(name: str, entry: object) -> list[int]:
+    scope = _member(entry, "scope", list, f"Region {name}")
+    for variable in scope:
+        if not (is_integer(variable) and 0 <= variable < MAX_VARIABLES):
+            raise ValueError(
+                f"Region {name} needs a scope of variable numbers below {MAX_VARIABLES:,}, "
+                f"but has {variable!r}."
+            )
+    return scope
 
 
 def _require_cover(name: str, parts: list[str], scopes: dict[str, list[int]]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -53,10 +52,10 @@ def _units(layer: layers.Layer, inputs: list[range], weight: np.ndarray) -> list
     """The units of one layer. `inputs` has the positions of the units of each of its inputs."""
     if isinstance(layer, layers.Input):
         return [Input(layer.variable, row) for row in weight]
-    if isinstance(layer, layers.Hadamard):
-        return [Product(factors) for factors in zip(*inputs, strict=True)]
-    if isinstance(layer, layers.Kronecker):
-        return [Product(factors) for factors in product(*inputs)]
+    if isinstance(layer, layers.Product):
+        units = layer.product.units([len(positions) for positions in inputs])
+        starts = [positions.start for positions in inputs]
+        return [Product(factors) for factors in (units.T + starts).tolist()]
     columns = np.concatenate(inputs)
     sums: list[Unit] = []
     for row in weight:

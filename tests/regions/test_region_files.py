@@ -59,7 +59,7 @@ BROKEN = {
     "root is the unknown region 7": text(roots=["7"]),
     "2 roots": text(roots=["0", "1"]),
     "Region 2 is not below the root": text([(0, [1, 4])]),
-    "Region 0 needs a scope.*got `float`": text([], scopes=[[0.5]]),
+    "Region 0 needs a scope.*but has 0.5": text([], scopes=[[0.5]]),
     "key '2' appears twice": text().replace('"3":', '"2":'),
     "not a cirkit region graph.*`regions`": "{}",
     "cannot be read as JSON.*line 1": text()[:-9],
