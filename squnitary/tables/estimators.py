@@ -17,7 +17,6 @@ from sklearn.base import (
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from squnitary._checks import is_integer
 from squnitary.tables.columns.cells import as_numbers, distinct, label
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.kinds import AMOUNTS, Column, Numbers
@@ -215,7 +214,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
 
 
 def _seed(random_state: Any) -> int:
-    if is_integer(random_state):
+    if isinstance(random_state, int | np.integer):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -40,3 +41,9 @@ def listed(names: Sequence[str]) -> str:
     """The first few column names, for a message."""
     shown = ", ".join(map(repr, names[:_SHOWN_NAMES]))
     return shown + (", …" if len(names) > _SHOWN_NAMES else "")
+
+
+def require_count(name: str, value: object, least: int, most: int) -> None:
+    """Raise a ValueError that names the option, unless it is an integer from `least` to `most`."""
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, not {value!r}.")

@@ -10,7 +10,6 @@ from joblib import Parallel, delayed
 from scipy.special import logsumexp, softmax
 from threadpoolctl import threadpool_limits
 
-from squnitary._checks import require_integer
 from squnitary.bases import Categorical
 from squnitary.circuit import build
 from squnitary.models import Mixture
@@ -23,7 +22,7 @@ from squnitary.tables.fitting.training import trained
 from squnitary.tables.model import inquiry
 from squnitary.tables.model.evidence import Evidence
 from squnitary.tables.model.fits import Fits
-from squnitary.tables.notes import note
+from squnitary.tables.notes import note, require_count
 
 MAX_WIDTH = 16
 MAX_COMPONENTS = 1024
@@ -57,11 +56,11 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.width is not None:
-            require_integer("width", self.width, 1, MAX_WIDTH)
+            require_count("width", self.width, 1, MAX_WIDTH)
         if self.components is not None:
-            require_integer("components", self.components, 1, MAX_COMPONENTS)
+            require_count("components", self.components, 1, MAX_COMPONENTS)
         if self.epochs is not None:
-            require_integer("epochs", self.epochs, 0, MAX_EPOCHS)
+            require_count("epochs", self.epochs, 0, MAX_EPOCHS)
 
 
 class Setting(NamedTuple):

@@ -11,7 +11,6 @@ import pandas as pd
 from msgspec.structs import replace
 from narwhals.typing import IntoDataFrame, IntoDataFrameT
 
-from squnitary._checks import require_choice, require_integer
 from squnitary.models import Mixture
 from squnitary.tables.columns import lookups, rules
 from squnitary.tables.columns.cells import SECONDS
@@ -36,6 +35,7 @@ from squnitary.tables.model.conditions import Conditions, is_point, is_several, 
 from squnitary.tables.model.evidence import MAX_CELLS, Evidence, variables
 from squnitary.tables.model.fits import Fits
 from squnitary.tables.model.tallies import Tallies
+from squnitary.tables.notes import require_count
 
 _QUERY_DRAWS = 10_000  # for a question that a gap or a formula takes part in
 _LEAST_REDRAWN = 1024  # rows, to replace those that could not keep a formula
@@ -105,7 +105,8 @@ class TableModel:
                 given the rest of its row. "draw" draws the holes of a row jointly.
             seed: Fixes the draws.
         """
-        require_choice("method", method, ("mean", "median", "draw"))
+        if method not in ("mean", "median", "draw"):
+            raise ValueError(f"method must be 'mean' or 'median' or 'draw', not {method!r}.")
         return filled_frame(frame, partial(self._filled, method=method, seed=seed))
 
     def intervals(self, frame: IntoDataFrame, level: float = 0.9) -> pd.DataFrame:
@@ -171,7 +172,7 @@ class TableModel:
         Raises:
             ValueError: `n` is too large, or a column cannot meet its condition.
         """
-        n = require_integer("The number of rows", n, 0, MAX_CELLS // len(self.columns))
+        require_count("The number of rows", n, 0, MAX_CELLS // len(self.columns))
         conditions = Conditions(self.columns, given or {})
         values = self._draw_rows(n, conditions, np.random.default_rng(seed))
         cells = {}
