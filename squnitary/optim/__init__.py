@@ -4,11 +4,11 @@ A leaf is a matrix, a stack of matrices on leading axes, or a unit vector, real 
 matrix has orthonormal rows and a tall one orthonormal columns.
 """
 
+from squnitary._orthonormal import semi_unitary
 from squnitary.optim.adam import adam
 from squnitary.optim.matrixwise import matrixwise
 from squnitary.optim.optimizers import conjugate, landing, landing_pc, retraction
 from squnitary.optim.parts import distance, land, scale_by_matrix_rms, tangent
-from squnitary.optim.stiefel import semi_unitary
 
 __all__ = [
     "adam",

@@ -10,8 +10,8 @@ import pytest
 
 import squnitary as sq
 from squnitary import optim
+from squnitary._orthonormal import project
 from squnitary.optim.adam import adam
-from squnitary.optim.stiefel import project
 
 OPTIMISERS = [sq.landing, sq.landing_pc, optim.retraction]
 

@@ -1,0 +1,1 @@
+from squnitary._compiler.emit.factors import Factors  # noqa: F401  # FORWARD
