@@ -7,7 +7,6 @@ from functools import partial
 from operator import index
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,16 +45,17 @@ from squnitary.models.arguments import (
 )
 from squnitary.models.likelihoods import Likelihoods, Sets
 from squnitary.models.methods import light, query
-from squnitary.models.operator import Operator
 from squnitary.models.posterior import Posterior
+from squnitary.models.protocol import Trainable
 from squnitary.models.thin_boxes import with_exact_widths
+from squnitary.operators.operator import Operator
 
 # Measuring drift reads every weight, so it is done once for each model, which never changes.
 # An attribute would become part of the model's pytree.
 _normalised: dict[int, Components] = {}
 
 
-class Distribution(eqx.Module):
+class Distribution(Trainable):
     """Rows are (batch, variables), or (variables,) for a single row and an unbatched answer.
 
     A mask is boolean, (variables,) or (batch, variables). Without one, NaN marks what is missing.
@@ -363,6 +363,19 @@ class Distribution(eqx.Module):
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise as a query would for these rows, without running one."""
         checked_request(self._circuits, x, observed)
+
+    @property
+    def _unitary_leaves(self) -> list[bool]:  # FORWARD
+        return self.unitary_leaves()
+
+    @light
+    def _log_likelihood(
+        self, rows: Array, *, complete: bool, clip: float | None, on_manifold: bool
+    ) -> Array:
+        """`Trainable._log_likelihood`. Only unitary weights have a gradient that can be clipped."""
+        if not complete:
+            return self.log_marginal(rows)
+        return self.log_prob(rows, clip=clip if any(self.unitary_leaves()) else None)
 
     @light
     def _request(self, *evidence: Any) -> Request:

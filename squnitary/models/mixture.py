@@ -18,12 +18,14 @@ from squnitary._compiler.queries import marginal
 from squnitary._compiler.queries.program import Components, Group, log_shares
 from squnitary._compiler.queries.request import Request
 from squnitary.circuit.ir import Circuit
+from squnitary.models import start
 from squnitary.models.arguments import require_precision
 from squnitary.models.distribution import Distribution, finish
 from squnitary.models.likelihoods import Likelihoods, Sets
 from squnitary.models.methods import query
 from squnitary.models.model import Model, as_layer_arrays, first_few, project_sectors
-from squnitary.models.stacked import StackedModels, stacks_of_layers
+from squnitary.models.protocol import CircuitWeights, Trainable, as_vector, by_layer
+from squnitary.models.stacked import StackedModels, numbers_by_circuit, stacks_of_layers
 
 Probabilities = ArrayLike | Sequence[float] | None
 
@@ -209,8 +211,58 @@ class Mixture(Distribution):
                 f"{len(self._circuits)} circuits. Go through mixture.components instead."
             )
 
-    @property
-    def _unitary_leaves(self) -> list[bool]:
+    def start_from(
+        self, rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+    ) -> "Mixture":
+        """Each component starts from one cluster of the rows. `sq.initialize` calls this."""
+        clusters = start.cluster_weights(rows, weights, len(self.components), rng)
+        pairs = zip(self.components, clusters, strict=True)
+        components = [component.start_from(rows, cluster, rng) for component, cluster in pairs]
+        return Mixture(components, clusters.sum(1) + 1)
+
+    def record(self) -> CircuitWeights:
+        """What `sq.save` stores."""
+        by_number = {}
+        for group, (circuit, numbers) in enumerate(self._groups()):
+            vectors = as_vector(self.components.by_layer(group), len(numbers))
+            by_number |= {
+                number: (circuit, vector) for number, vector in zip(numbers, vectors, strict=True)
+            }
+        circuits, vectors = zip(*(by_number[number] for number in sorted(by_number)), strict=True)
+        return CircuitWeights(
+            circuits, vectors, True, np.asarray(self.amplitudes)[0], self.exponents
+        )
+
+    @classmethod
+    def from_record(cls, record: CircuitWeights) -> "Mixture":
+        """Undo `record`."""
+        assert record.amplitudes is not None
+        dtype = record.vectors[0].dtype
+        groups = numbers_by_circuit(record.circuits)
+        # One model of each circuit is built, which checks the circuit, its bases and the dtype.
+        StackedModels.of(
+            Model.from_record(
+                CircuitWeights([circuit], [record.vectors[numbers[0]]], record.unitary)
+            )
+            for circuit, numbers in groups.items()
+        )
+        weights = []
+        for circuit, numbers in groups.items():
+            vectors = np.stack([record.vectors[number] for number in numbers])
+            weights.append(stacks_of_layers(circuit, by_layer(circuit, vectors), dtype))
+        exponents = np.array(record.exponents or [0] * len(record.circuits))
+        components = StackedModels.of_groups(groups, weights)
+        return assemble(components, *split_amplitudes(record.amplitudes, exponents, dtype))
+
+    def _groups(self) -> list[tuple[Circuit, Sequence[int]]]:
+        return list(zip(self.components.circuits, self.components.numbers, strict=True))
+
+    def _split(self) -> tuple[Any, Any]:
+        """No step changes the exponents, so training raises tiny shares to what floats hold."""
+        return Trainable._split(assemble(self.components, self.amplitudes, None))
+
+    def unitary_leaves(self) -> list[bool]:
+        """For each array, whether its matrices have orthonormal rows."""
         stacks = (stack for own in self._circuits for stack in layout_of(own).stacks)
         return [*(stack.is_unitary for stack in stacks), True]
 

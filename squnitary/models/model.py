@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -24,10 +24,11 @@ from squnitary._compiler.queries import amplitude, plans
 from squnitary._compiler.queries.program import Components, Group
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import require, witnesses
-from squnitary.models import methods
+from squnitary.models import methods, start
 from squnitary.models.arguments import as_mask, checked_request, require_precision
 from squnitary.models.distribution import Distribution, finish
 from squnitary.models.kinds import require_sound_kinds
+from squnitary.models.protocol import CircuitWeights, as_vector, by_layer
 from squnitary.optim.stiefel import project
 
 _DTYPES = ("complex64", "complex128", "float32", "float64")
@@ -194,8 +195,27 @@ class Model(Distribution):
         """With zeros in the weights themselves where charges are read as such."""
         return jax.tree.structure(self).unflatten(within_sectors(self.circuit, self.weights))
 
-    @property
-    def _unitary_leaves(self) -> list[bool]:
+    def start_from(self, rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
+        """The same circuit, with the spectral fit to the rows. `sq.initialize` calls this."""
+        stacks = start.spectral_stacks(self.circuit, self.unitary, self.weights, rows, weights, rng)
+        return jax.tree.structure(self).unflatten(jax.device_put(stacks))
+
+    def record(self) -> CircuitWeights:
+        """What `sq.save` stores."""
+        return CircuitWeights([self.circuit], [as_vector(self.layer_weights())], self.unitary)
+
+    @classmethod
+    def from_record(cls, record: CircuitWeights) -> Self:
+        """Undo `record`."""
+        [circuit] = record.circuits
+        [vector] = record.vectors
+        weights = by_layer(circuit, vector)
+        return cls.from_layer_weights(circuit, weights, unitary=record.unitary, dtype=vector.dtype)
+
+    def _groups(self) -> list[tuple[Circuit, Sequence[int]]]:
+        return [(self.circuit, [0])]
+
+    def unitary_leaves(self) -> list[bool]:
         """For each array, whether its matrices have orthonormal rows."""
         return [self.unitary and stack.is_unitary for stack in layout_of(self.circuit).stacks]
 

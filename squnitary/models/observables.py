@@ -17,7 +17,7 @@ from squnitary._compiler.queries.program import Components
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
 from squnitary.models import drift
-from squnitary.models.operator import Numbers, Operator, require_fit
+from squnitary.operators.operator import Numbers, Operator, require_fit
 from squnitary.regions.scopes import describe
 
 MAX_DENSITY_SIZE = 4096
