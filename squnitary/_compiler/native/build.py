@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
@@ -39,12 +39,8 @@ _FLAGS = [
     "-Wno-psabi",
     "-g0",
 ]
-_SANITISERS = [
-    "-fsanitize=address,undefined,float-cast-overflow",
-    "-fno-sanitize-recover=all",
-    "-DSQUNITARY_SANITISED",
-    "-g1",
-]
+_SANITISERS = {"address": "address,undefined,float-cast-overflow", "thread": "thread"}
+_SANITISED = ["-fno-sanitize-recover=all", "-DSQUNITARY_SANITISED", "-g1"]
 # zig would compile for this very CPU, and keep megabytes of its own libraries' symbols.
 _ZIG = [sys.executable, "-m", "ziglang", "c++", "-mcpu=baseline", "-s"]
 _CPU_LIBRARY = "cpu.so"
@@ -82,38 +78,33 @@ def header_folder() -> Path:
 
 
 def build(
-    output: Path,
-    sizes: Sequence[int] = (),
-    objects: Path | None = None,
-    sanitised: bool = False,
+    output: Path, sizes: Sequence[int] = (), objects: Path | None = None, sanitiser: str = ""
 ) -> list[Path]:
     """Write a library for each size of vector into `output`, and give their paths.
 
     Args:
-        sizes: by default only this CPU's.
-        objects: a folder that keeps compiled files, so that a later build can skip them.
-        sanitised: adds the address and undefined-behaviour sanitisers.
+        output: The folder for the libraries. It also gets the small one that examines the CPU.
+        sizes: The bytes of a register, from `vector_sizes`. By default only this CPU's.
+        objects: A folder that keeps compiled files, so that a later build can skip them.
+        sanitiser: "address" adds the address and undefined-behaviour sanitisers, and "thread"
+            adds ThreadSanitizer. The two cannot be combined.
 
     Raises:
-        RuntimeError: with the compiler's messages, if it fails or there is none.
+        RuntimeError: With the compiler's messages, if it fails or there is none.
     """
-    compiler = system_compiler() or _ZIG
-    command = [*compiler, *_FLAGS, *(_SANITISERS if sanitised else [])]
+    command = [*(system_compiler() or _ZIG), *_FLAGS]
     output.mkdir(parents=True, exist_ok=True)
-    libraries = [_link([*compiler, *_FLAGS, "-O2", str(SOURCES / "cpu.cc")], output / _CPU_LIBRARY)]
-    sizes = sizes or [widest_vectors(output)]
+    libraries = [_link([*command, "-O2", str(SOURCES / "cpu.cc")], output / _CPU_LIBRARY)]
+    if sanitiser:
+        command += [f"-fsanitize={_SANITISERS[sanitiser]}", *_SANITISED]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         folder = objects or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-
-        def compile_all(units: list[list[str]]) -> list[Future[Path]]:
-            return [pool.submit(_compile, [*command, *unit], folder) for unit in units]
-
-        by_size = {size: compile_all(_kernel_units(size, sanitised)) for size in sizes}
-        common = compile_all(_common_units())
-        for size, own in by_size.items():
-            # The linker keeps the first copy of an inline function, and every CPU can run these.
-            files = [str(each.result()) for each in (*common, *own)]
+        for size in sizes or [widest_vectors(output)]:
+            # The linker keeps the first copy of an inline function. So the common files go first,
+            # since every CPU can run their copies. Later sizes find them compiled already.
+            units = [*_common_units(), *_kernel_units(size, bool(sanitiser))]
+            files = pool.map(lambda unit: str(_compile([*command, *unit], folder)), units)
             libraries.append(_link([*command, "-pthread", *files], output / library_name(size)))
     return libraries
 
@@ -127,6 +118,7 @@ def tidy(program: str) -> None:
 
 
 def _kernel_units(vector_bytes: int, sanitised: bool) -> list[list[str]]:
+    """The compiler's arguments for kernels.cc, once for each type of number."""
     units = []
     for precision, bits in _PRECISIONS.items():
         for kind, parts in _PARTS.items():
@@ -141,6 +133,7 @@ def _kernel_units(vector_bytes: int, sanitised: bool) -> list[list[str]]:
 
 
 def _common_units() -> list[list[str]]:
+    """The compiler's arguments for each file that is the same for all numbers and all CPUs."""
     paths = sorted(set(SOURCES.glob("*.cc")) - {SOURCES / "kernels.cc", SOURCES / "cpu.cc"})
     return [["-O2", "-isystem", str(header_folder()), str(path)] for path in paths]
 
@@ -159,9 +152,9 @@ def _compile(command: list[str], folder: Path) -> Path:
         digest.update(path.read_bytes())
     target = folder / f"{digest.hexdigest()[:24]}.o"
     if not target.exists():
-        with tempfile.TemporaryDirectory(dir=folder) as own:
-            _run([*command, "-c", "-o", Path(own) / target.name])
-            (Path(own) / target.name).replace(target)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _run([*command, "-c", "-o", Path(scratch) / target.name])
+            (Path(scratch) / target.name).replace(target)
     return target
 
 
@@ -180,7 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default=FOLDER)
     parser.add_argument("--objects", type=Path, help="keeps compiled files for the next build")
     parser.add_argument("--vector-bytes", type=int, nargs="+", default=())
-    parser.add_argument("--sanitised", action="store_true")
+    parser.add_argument("--sanitised", nargs="?", const="address", choices=_SANITISERS)
     parser.add_argument("--tidy", help="run this clang-tidy, and compile nothing")
     options = parser.parse_args()
     if options.tidy:

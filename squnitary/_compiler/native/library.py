@@ -24,6 +24,7 @@ def is_enabled() -> bool:
 
 
 def is_default_device_a_cpu() -> bool:
+    """Whether an array that names no device goes to a CPU."""
     device = jax.default_device.value
     if device is None:
         return jax.default_backend() == "cpu"
@@ -39,13 +40,18 @@ def library_path() -> Path:
 
 @cache
 def _load() -> bool:
+    """Register the kernels with XLA. False, after a warning, if they are missing or unsound."""
     try:
         library = ctypes.CDLL(str(library_path()))
-    except OSError as error:
+        # A library from older sources lacks this symbol, which raises the AttributeError.
+        library.squnitary_self_test.restype = ctypes.c_char_p
+        if failure := library.squnitary_self_test():  # see kernels/self_test.h
+            raise OSError(f"they fail their self-test on this machine: {failure.decode()}")
+    except (OSError, AttributeError) as error:
         warnings.warn(
             f"squnitary's native kernels cannot be loaded ({error}), so it runs its portable "
             "program, which is far slower on a CPU. Install squnitary again with `pip install -v` "
-            "to see why they were not built. SQUNITARY_BACKEND=portable silences this.",
+            "to see how they are built. SQUNITARY_BACKEND=portable silences this.",
             RuntimeWarning,
             stacklevel=2,
         )

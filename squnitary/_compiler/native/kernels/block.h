@@ -41,6 +41,8 @@ class Matrices {
 
   [[nodiscard]] bool exist() const { return slots_.exists(); }
 
+  [[nodiscard]] Size footprint() const { return slots_.footprint() + entries_.footprint(); }
+
   // Null for a row that has none.
   [[nodiscard]] Real* of(Size row) const {
     return slots_[row] == kNone ? nullptr : entries_.data() + slots_[row] * size_;
@@ -63,6 +65,11 @@ struct Value {
   Size times_read = 0;
 
   [[nodiscard]] bool is_pure(Size row) const { return (status[row] & kPure) != 0; }
+
+  // The memory that a forward pass has left in it.
+  [[nodiscard]] Size footprint() const {
+    return status.footprint() + exponents.footprint() + vectors.footprint() + matrices.footprint();
+  }
 };
 
 // What the rows of a block observe of one variable.

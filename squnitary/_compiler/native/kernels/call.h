@@ -101,6 +101,7 @@ struct Kernels {
   // False if a number left the type's range, so that the job must run again in a wider type.
   bool (*run)(const Call&, const Job&, const Threads&, Saved&);
   void (*land)(const LandingCall&, Size matrix);
+  const char* (*self_test)();  // null, or what is wrong
 };
 
 void run(const Call& call, const Threads& threads);

@@ -194,8 +194,9 @@ class Drawer {
       }
       set_functions(known, row, functions.data(), basis.size);
     }
-    const Harmless rounding(kOutOfRange);
-    call.drawn.write(call.drawn.at(block_.job.instance, variable, block_.rows[row]), value);
+    harmless(kOutOfRange, [&] {
+      call.drawn.write(call.drawn.at(block_.job.instance, variable, block_.rows[row]), value);
+    });
   }
 
   // The value inside the picked point's panel. It also gives the functions there.

@@ -121,10 +121,11 @@ inline void add_integral_gradient(Block& block, Size index, const std::vector<Si
   for (const Size row : rows) {
     integrand.move_to(row);
     const Real factor = power_of_two(2 * (integrand.exponent() - value.exponents[row]));
-    const Harmless negligible(FE_UNDERFLOW);
-    const Real weight = Real(2) * factor * lanes_of(block.row_weights.data())[row];
-    integrand.add_gradient(unpack<Real>({value.matrix_cotangents.of(row)}, node.width, weight),
-                           gradient);
+    harmless(FE_UNDERFLOW, [&] {
+      const Real weight = Real(2) * factor * lanes_of(block.row_weights.data())[row];
+      integrand.add_gradient(unpack<Real>({value.matrix_cotangents.of(row)}, node.width, weight),
+                             gradient);
+    });
   }
 }
 

@@ -5,6 +5,7 @@
 // had one runs again: after float in double, and after double with an exponent for every number.
 #include <algorithm>
 #include <array>
+#include <cfenv>
 #include <numeric>
 
 #include "call.h"
@@ -125,6 +126,18 @@ void prepare_results(const Call& call) {
 }
 
 }  // namespace
+
+// Null if the kernels can trust the CPU's flags, and otherwise why not. See self_test.h.
+extern "C" [[gnu::visibility("default")]] const char* squnitary_self_test() {
+  std::fenv_t callers;
+  std::feholdexcept(&callers);  // so that no overflow traps, and the caller's flags stay
+  const char* failure = nullptr;
+  for (const Kernels* kernels : {&kRealFloat, &kRealDouble, &kComplexFloat, &kComplexDouble}) {
+    failure = failure != nullptr ? failure : kernels->self_test();
+  }
+  std::fesetenv(&callers);
+  return failure;
+}
 
 void run(const Call& call, const Threads& all_threads) {
   constexpr double kCostOfHoles = 8;

@@ -6,13 +6,14 @@
 //   SQUNITARY_VECTOR_BYTES  the size of the CPU's registers
 #include "landing.h"
 #include "runner.h"
+#include "self_test.h"
 
 namespace squnitary {
 
 extern const Kernels SQUNITARY_KERNELS{
     [](const Call& call, const Job& job, const Threads& threads, Saved& saved) {
-      return Runner(call, job, threads, saved).run();
+      return Runner(call, job, threads, saved).run(saved.bytes);
     },
-    land};
+    land, self_test};
 
 }  // namespace squnitary

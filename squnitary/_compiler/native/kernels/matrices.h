@@ -221,8 +221,9 @@ class TermMatrices {
       product = gradient_ != nullptr ? matrices(kLeft, tile) : Batch<E>();
     }
     if (gradient_ != nullptr) {
-      const Harmless negligible(FE_UNDERFLOW);
-      add_entrywise_gradient(reordered<E>(weighted_cotangents(tile), units), product);
+      harmless(FE_UNDERFLOW, [&] {
+        add_entrywise_gradient(reordered<E>(weighted_cotangents(tile), units), product);
+      });
     }
   }
 
@@ -301,22 +302,24 @@ class TermMatrices {
       add_vector_cotangents(
           block_, nodes_[side], tile,
           applied(arranged(kOutput, opposite, side).transposed(), pulled.data(), 1, 1));
-      const Harmless negligible(FE_UNDERFLOW);
-      for (Size own = 0; gradient_ != nullptr && own < tile.count; ++own, ++done) {
-        const Real row_weight = lanes_of(block_.row_weights.data())[tile.rows[own]];
-        for (Size unit = 0; unit < widths_[side]; ++unit) {
-          weighted_vectors[unit * count + done] = scale(lane(vectors[unit], own), row_weight);
+      harmless(FE_UNDERFLOW, [&] {
+        for (Size own = 0; gradient_ != nullptr && own < tile.count; ++own, ++done) {
+          const Real row_weight = lanes_of(block_.row_weights.data())[tile.rows[own]];
+          for (Size unit = 0; unit < widths_[side]; ++unit) {
+            weighted_vectors[unit * count + done] = scale(lane(vectors[unit], own), row_weight);
+          }
+          for (Size entry = 0; entry < entries; ++entry) {
+            to_contracted[done * entries + entry] = lane(pulled[entry], own);
+          }
         }
-        for (Size entry = 0; entry < entries; ++entry) {
-          to_contracted[done * entries + entry] = lane(pulled[entry], own);
-        }
-      }
+      });
     });
     if (done > 0) {
-      const Harmless negligible(FE_UNDERFLOW);
-      add_gradient(
-          side, kOutput, opposite,
-          product(weighted_vectors.data(), to_contracted.data(), widths_[side], count, entries));
+      harmless(FE_UNDERFLOW, [&] {
+        add_gradient(
+            side, kOutput, opposite,
+            product(weighted_vectors.data(), to_contracted.data(), widths_[side], count, entries));
+      });
     }
   }
 
@@ -335,22 +338,23 @@ class TermMatrices {
   // 2 Σ G[k][k′] A[i][i′] B[j][j′] conj W[k′][i′][j′], a few j at a time.
   template <class E>
   void add_sandwich_gradient(const RowTile<E>& tile) {
-    const Harmless negligible(FE_UNDERFLOW);
-    const auto [outputs, left, right] = widths_;
-    const Planes<Vector> a = Rows<E>{matrices(kLeft, tile).data(), left, left}.planes();
-    const Batch<E> b = matrices(kRight, tile);
-    const Planes<E> to_result = planes_of(weighted_cotangents(tile), outputs);
-    const Factor<Real> weight = arranged(kOutput, kLeft, kRight).conjugated();
-    const Size step = kLanesOf<E> > 1 ? kPanel : right;
-    for (Size first = 0; first < right; first += step) {
-      const Size count = std::min(step, right - first);
-      const Batch<E> with_b = applied(weight, &b[first * right], count, 1);
-      const Batch<E> with_both = applied(to_result, with_b.data(), count, left);
-      for (Size j = 0; j < count; ++j) {
-        add_dots(a, Rows<E>{&with_both[j * outputs * left], outputs, left},
-                 {gradient_ + first + j, strides_[kLeft], strides_[kOutput]});
+    harmless(FE_UNDERFLOW, [&] {
+      const auto [outputs, left, right] = widths_;
+      const Planes<Vector> a = Rows<E>{matrices(kLeft, tile).data(), left, left}.planes();
+      const Batch<E> b = matrices(kRight, tile);
+      const Planes<E> to_result = planes_of(weighted_cotangents(tile), outputs);
+      const Factor<Real> weight = arranged(kOutput, kLeft, kRight).conjugated();
+      const Size step = kLanesOf<E> > 1 ? kPanel : right;
+      for (Size first = 0; first < right; first += step) {
+        const Size count = std::min(step, right - first);
+        const Batch<E> with_b = applied(weight, &b[first * right], count, 1);
+        const Batch<E> with_both = applied(to_result, with_b.data(), count, left);
+        for (Size j = 0; j < count; ++j) {
+          add_dots(a, Rows<E>{&with_both[j * outputs * left], outputs, left},
+                   {gradient_ + first + j, strides_[kLeft], strides_[kOutput]});
+        }
       }
-    }
+    });
   }
 
   Block& block_;

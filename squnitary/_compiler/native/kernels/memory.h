@@ -14,6 +14,13 @@ constexpr Size kAlignment = 64;
 void* acquire(Size bytes);
 void release(void* memory, Size bytes);
 
+// What a buffer of this size takes from the process, with its rounding and the allocator's share.
+Size footprint_of(Size bytes);
+
+// Return what this thread keeps, and all freed pages, to the system. glibc would hold a freed page
+// for the thread that first asked for it.
+void return_freed_pages();
+
 // Ask for huge pages under a large result that is about to be written for the first time.
 void prefer_huge_pages(const Array& array);
 
@@ -47,6 +54,7 @@ class Buffer {
 
   [[nodiscard]] bool exists() const { return data_ != nullptr; }
   [[nodiscard]] Size size() const { return size_; }
+  [[nodiscard]] Size footprint() const { return exists() ? footprint_of(bytes()) : 0; }
   [[nodiscard]] T* data() const { return data_; }
   T& operator[](Size index) const { return data_[index]; }
 

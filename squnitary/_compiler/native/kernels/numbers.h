@@ -5,7 +5,6 @@
 #pragma once
 
 #include <array>
-#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -14,6 +13,7 @@
 #include <utility>
 
 #include "arrays.h"
+#include "flags.h"
 #include "wide.h"
 
 namespace squnitary {
@@ -182,27 +182,6 @@ inline Real square_root(Real a) {
 }
 
 // The range of numbers. See jobs.cc for what follows when it is left.
-
-constexpr int kOutOfRange = FE_UNDERFLOW | FE_OVERFLOW;
-
-// While one lives, leaving the range in these ways counts for nothing.
-class Harmless {
- public:
-  explicit Harmless(int ways) : ways_(ways == 0 ? 0 : ways & ~std::fetestexcept(ways)) {}
-  Harmless(const Harmless&) = delete;
-  Harmless& operator=(const Harmless&) = delete;
-  ~Harmless() {
-    if (ways_ != 0 && std::fetestexcept(ways_) != 0) {
-      std::feclearexcept(ways_);
-    }
-  }
-
-  // For what turns out to matter after all.
-  void cancel() { ways_ = 0; }
-
- private:
-  int ways_;
-};
 
 #if SQUNITARY_BITS == 0
 constexpr double kEpsilon = std::numeric_limits<double>::epsilon();

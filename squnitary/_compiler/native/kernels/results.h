@@ -28,12 +28,13 @@ inline Scalar root_value(const Block& block, Size row) {
 
 inline void write_roots(const Block& block) {
   const Call& call = block.call;
-  const Harmless rounding(kOutOfRange);
-  for (Size row = 0; row < block.count; ++row) {
-    const Size position = call.value.at(block.job.instance, block.rows[row]);
-    write_scalar(call.value, position, root_value(block, row));
-    write_integer(call.exponent, position, block.values[call.plan.root()].exponents[row]);
-  }
+  harmless(kOutOfRange, [&] {
+    for (Size row = 0; row < block.count; ++row) {
+      const Size position = call.value.at(block.job.instance, block.rows[row]);
+      write_scalar(call.value, position, root_value(block, row));
+      write_integer(call.exponent, position, block.values[call.plan.root()].exponents[row]);
+    }
+  });
 }
 
 inline void write_log_norm(const Block& grams) {
@@ -69,13 +70,14 @@ inline void seed_gradient(Block& block) {
     const int answered =
         call.exponent.as<std::int32_t>()[call.exponent.at(block.job.instance, block.rows[row])];
     const Real factor = power_of_two(degree * (block.values[root].exponents[row] - answered));
-    const Harmless negligible(FE_UNDERFLOW);
-    lanes_of(block.row_weights.data())[row] = static_cast<Real>(size) * factor;
-    Scalar phase = size == 0 ? Scalar{} : scalar(real / size, imaginary / size);
-    if (degree == 2 && block.values[root].is_pure(row)) {
-      phase = scale(conjugate(block.unit(root, row, 0)), Real(2) * phase.re);
-    }
-    seed_root(block, row, phase);
+    harmless(FE_UNDERFLOW, [&] {
+      lanes_of(block.row_weights.data())[row] = static_cast<Real>(size) * factor;
+      Scalar phase = size == 0 ? Scalar{} : scalar(real / size, imaginary / size);
+      if (degree == 2 && block.values[root].is_pure(row)) {
+        phase = scale(conjugate(block.unit(root, row, 0)), Real(2) * phase.re);
+      }
+      seed_root(block, row, phase);
+    });
   }
   if (call.clip > 0 && degree == 1) {
     block.limits = Buffer<Vector>(block.tiles);
@@ -103,17 +105,18 @@ inline void write_slopes(Block& block, Size index, const int* root_exponents) {
   const Call& call = block.call;
   const Node& node = block.node(index);
   const Lanes* cotangents = block.cotangents_of(index);
-  const Harmless rounding(kOutOfRange);
-  for (Size row = 0; row < block.count; ++row) {
-    const Size position = call.by_input.at(block.job.instance, block.rows[row], node.first_unit);
-    const int exponent = root_exponents[row] - block.values[index].exponents[row];
-    for (Size unit = 0; unit < node.width; ++unit) {
-      const Scalar slope = lane(cotangents[row / kLanes * node.width + unit], row % kLanes);
-      const int shift = std::clamp(exponent_of(magnitude(slope)), -kLargestPower, kLargestPower);
-      write_scalar(call.by_input, position + unit, scale(slope, unchecked_power_of_two(-shift)));
-      write_integer(call.unit_exponents, position + unit, exponent + shift);
+  harmless(kOutOfRange, [&] {
+    for (Size row = 0; row < block.count; ++row) {
+      const Size position = call.by_input.at(block.job.instance, block.rows[row], node.first_unit);
+      const int exponent = root_exponents[row] - block.values[index].exponents[row];
+      for (Size unit = 0; unit < node.width; ++unit) {
+        const Scalar slope = lane(cotangents[row / kLanes * node.width + unit], row % kLanes);
+        const int shift = std::clamp(exponent_of(magnitude(slope)), -kLargestPower, kLargestPower);
+        write_scalar(call.by_input, position + unit, scale(slope, unchecked_power_of_two(-shift)));
+        write_integer(call.unit_exponents, position + unit, exponent + shift);
+      }
     }
-  }
+  });
 }
 
 inline void write_environments(const Block& block, Size index, const int* root_exponents) {
@@ -122,32 +125,34 @@ inline void write_environments(const Block& block, Size index, const int* root_e
   const Value& value = block.values[index];
   const Size width = node.width;
   const Buffer<Real> factors(width);
-  const Harmless rounding(kOutOfRange);
-  for (Size row = 0; row < block.count; ++row) {
-    const Size position = call.by_input.at(block.job.instance, block.rows[row], node.first_square);
-    const Size first_unit =
-        call.unit_exponents.at(block.job.instance, block.rows[row], node.first_unit);
-    const Real* packed =
-        value.matrix_cotangents.exist() ? value.matrix_cotangents.of(row) : nullptr;
-    if (packed == nullptr) {
-      call.by_input.clear(position, width * width);
-      call.unit_exponents.clear(first_unit, width);
-      continue;
-    }
-    for (Size unit = 0; unit < width; ++unit) {
-      const int shift = exponent_of(packed[unit * width + unit]) >> 1;
-      factors[unit] = unchecked_power_of_two(-shift);
-      write_integer(call.unit_exponents, first_unit + unit,
-                    root_exponents[row] - value.exponents[row] + shift);
-    }
-    // Σ G ∘ R is the sum over packed R times packed G, transposed.
-    for (Size k = 0; k < width; ++k) {
-      for (Size l = 0; l < width; ++l) {
-        const Real entry = packed[l * width + k] * factors[k] * factors[l];
-        call.by_input.write(position + k * width + l, static_cast<double>(entry));
+  harmless(kOutOfRange, [&] {
+    for (Size row = 0; row < block.count; ++row) {
+      const Size position =
+          call.by_input.at(block.job.instance, block.rows[row], node.first_square);
+      const Size first_unit =
+          call.unit_exponents.at(block.job.instance, block.rows[row], node.first_unit);
+      const Real* packed =
+          value.matrix_cotangents.exist() ? value.matrix_cotangents.of(row) : nullptr;
+      if (packed == nullptr) {
+        call.by_input.clear(position, width * width);
+        call.unit_exponents.clear(first_unit, width);
+        continue;
+      }
+      for (Size unit = 0; unit < width; ++unit) {
+        const int shift = exponent_of(packed[unit * width + unit]) >> 1;
+        factors[unit] = unchecked_power_of_two(-shift);
+        write_integer(call.unit_exponents, first_unit + unit,
+                      root_exponents[row] - value.exponents[row] + shift);
+      }
+      // Σ G ∘ R is the sum over packed R times packed G, transposed.
+      for (Size k = 0; k < width; ++k) {
+        for (Size l = 0; l < width; ++l) {
+          const Real entry = packed[l * width + k] * factors[k] * factors[l];
+          call.by_input.write(position + k * width + l, static_cast<double>(entry));
+        }
       }
     }
-  }
+  });
 }
 
 }  // namespace

@@ -19,6 +19,17 @@ struct SavedValues {
   Size block_rows;
   std::vector<Value> grams;
   std::vector<std::vector<Value>> by_block;
+
+  // The memory that they hold.
+  [[nodiscard]] Size footprint() const {
+    const auto of_block = [](Size bytes, const std::vector<Value>& values) {
+      for (const Value& value : values) {
+        bytes += static_cast<Size>(sizeof value) + value.footprint();
+      }
+      return bytes;
+    };
+    return std::accumulate(by_block.begin(), by_block.end(), of_block(0, grams), of_block);
+  }
 };
 
 class Runner {
@@ -43,13 +54,12 @@ class Runner {
                                                            (call.is_unitary ? 0 : kRowStep));
     if (bytes * static_cast<double>(call.instances) <= kMostSavedBytes) {
       saved.values = std::make_shared<SavedValues>();
-      saved.bytes =
-          static_cast<Size>(bytes) + static_cast<Size>(plan_.nodes.size() * sizeof(Value));
       saved_ = static_cast<SavedValues*>(saved.values.get());
     }
   }
 
-  bool run() {
+  // False if a number left the range. `saved_bytes` is set if values are saved.
+  bool run(Size& saved_bytes) {
     if (has_values_) {
       grams_.values = std::move(saved_->grams);
     } else if (!call_.is_unitary) {
@@ -73,6 +83,7 @@ class Runner {
     if (is_saving()) {
       saved_->block_rows = size;
       saved_->grams = std::move(grams_.values);
+      saved_bytes = saved_->footprint();
     }
     return !is_out_of_range_;
   }
@@ -251,11 +262,7 @@ class Runner {
       if (is_out_of_range_) {
         return;
       }
-      if (std::fetestexcept(kOutOfRange) != 0) {
-        std::feclearexcept(kOutOfRange);
-      }
-      work();
-      if (SQUNITARY_BITS != 0 && std::fetestexcept(kOutOfRange) != 0) {
+      if (!stays_in_range(work) && SQUNITARY_BITS != 0) {
         is_out_of_range_ = true;
       }
     });

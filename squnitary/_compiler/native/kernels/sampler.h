@@ -142,23 +142,22 @@ class Sampler {
       const Size row = visit.rows[own];
       // A trailing term underflows, and so does the rounding in a factor of low rank. Unitary
       // weights magnify neither, so that is harmless beside a chosen mass that is not small.
-      Harmless trailing(evidence_.call.is_unitary ? FE_UNDERFLOW : 0);
-      for (std::size_t number = 0; number < columns.size(); ++number) {
-        const Term& term = node.terms[number];
-        columns[number].weigh(row, pulled + term.first_column, &masses[starts[number]]);
-        const int shift = evidence_.values[term.left].exponents[row] +
-                          evidence_.values[term.right].exponents[row] -
-                          evidence_.values[visit.index].exponents[row];
-        const Real factor = power_of_two(2 * shift);
-        for (Size column = starts[number]; column < starts[number + 1]; ++column) {
-          masses[column] *= factor;
+      Size column = kNone;
+      harmless_if(evidence_.call.is_unitary ? FE_UNDERFLOW : 0, [&] {
+        for (std::size_t number = 0; number < columns.size(); ++number) {
+          const Term& term = node.terms[number];
+          columns[number].weigh(row, pulled + term.first_column, &masses[starts[number]]);
+          const int shift = evidence_.values[term.left].exponents[row] +
+                            evidence_.values[term.right].exponents[row] -
+                            evidence_.values[visit.index].exponents[row];
+          const Real factor = power_of_two(2 * shift);
+          for (Size place = starts[number]; place < starts[number + 1]; ++place) {
+            masses[place] *= factor;
+          }
         }
-      }
-      const Size column =
-          pick(masses.data(), starts.back(), level_of(evidence_, visit.noise, row)).index;
-      if (column == kNone || !outweighs_underflows(masses[column])) {
-        trailing.cancel();
-      }
+        column = pick(masses.data(), starts.back(), level_of(evidence_, visit.noise, row)).index;
+        return column != kNone && outweighs_underflows(masses[column]);
+      });
       const Size number =
           std::upper_bound(starts.begin(), starts.end(), column) - starts.begin() - 1;
       visit.terms[own] = number;  // kNone if the row is impossible
@@ -252,8 +251,8 @@ class Sampler {
     for (auto index = below.rbegin(); index != below.rend(); ++index) {
       if (!evidence_.node(*index).is_input()) {
         // A term that trails by the range of a double adds nothing to a draw.
-        const Harmless trailing(SQUNITARY_BITS == 64 ? FE_UNDERFLOW : 0);
-        backward_sum_vectors(drawn_, *index, nullptr);
+        harmless(SQUNITARY_BITS == 64 ? FE_UNDERFLOW : 0,
+                 [&] { backward_sum_vectors(drawn_, *index, nullptr); });
       }
     }
     for (const auto& [witness, rows] : rows_by_witness) {

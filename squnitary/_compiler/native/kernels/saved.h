@@ -20,10 +20,10 @@ struct Saved {
   Precision precision;
   std::uint64_t signature;       // of the plan and the shapes that the values belong to
   std::shared_ptr<void> values;  // of a type that only the kernels of that precision know
-  Size bytes = 0;
+  Size bytes = 0;                // all that they take from the process
 };
 
-// Gives a ticket, which is never 0.
+// Gives a ticket, or 0 if the values alone are over the limit.
 std::uint64_t keep(Saved saved);
 
 // Replaces `saved` with the ticket's entry, if that is still there and has its signature.

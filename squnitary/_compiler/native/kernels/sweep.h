@@ -55,15 +55,17 @@ void add_terms(const Block& block, Size index, Status status, const Compute& com
                const SizeOf& size) {
   const Node& node = block.node(index);
   const bool has_several = node.terms.size() > 1;
-  Harmless trailing(has_several ? FE_UNDERFLOW : 0);
-  compute();
-  for (Size row = 0; has_several && row < block.count; ++row) {
-    for (Size unit = 0; block.values[index].status[row] == status && unit < node.width; ++unit) {
-      if (!outweighs_underflows(size(row, unit))) {
-        trailing.cancel();
+  harmless_if(has_several ? FE_UNDERFLOW : 0, [&] {
+    compute();
+    for (Size row = 0; has_several && row < block.count; ++row) {
+      for (Size unit = 0; block.values[index].status[row] == status && unit < node.width; ++unit) {
+        if (!outweighs_underflows(size(row, unit))) {
+          return false;
+        }
       }
     }
-  }
+    return true;
+  });
 }
 
 inline void forward_matrices(Block& block, Size index) {
@@ -159,11 +161,12 @@ class Gradient {
 
   ~Gradient() {
     if (own_.exists()) {
-      const Harmless rounding(kOutOfRange);
-      for (Size entry = 0; entry < own_.size(); ++entry) {
-        const Scalar sum = own_[entry] + read_scalar(*array_, position_ + entry);
-        array_->write(position_ + entry, finite(sum.re), finite(imaginary(sum)));
-      }
+      harmless(kOutOfRange, [&] {
+        for (Size entry = 0; entry < own_.size(); ++entry) {
+          const Scalar sum = own_[entry] + read_scalar(*array_, position_ + entry);
+          array_->write(position_ + entry, finite(sum.re), finite(imaginary(sum)));
+        }
+      });
     }
   }
 
@@ -187,16 +190,18 @@ class Gradient {
 
 // All pruned rows share the node's Gram matrix, whose own sweep takes their cotangents further.
 inline void add_gram_cotangent(Block& block, Size index) {
-  const Harmless negligible(FE_UNDERFLOW);
-  const Value& value = block.values[index];
-  Real* total = matrix_cotangents_of(*block.grams, index).of(0);
-  for (const Size row : block.rows_where([&](Size row) { return value.status[row] == kPruned; })) {
-    const Real* own = value.matrix_cotangents.of(row);
-    const Real weight = lanes_of(block.row_weights.data())[row];
-    for (Size entry = 0; entry < packed_size(block.node(index).width); ++entry) {
-      total[entry] += weight * own[entry];
+  harmless(FE_UNDERFLOW, [&] {
+    const Value& value = block.values[index];
+    Real* total = matrix_cotangents_of(*block.grams, index).of(0);
+    for (const Size row :
+         block.rows_where([&](Size row) { return value.status[row] == kPruned; })) {
+      const Real* own = value.matrix_cotangents.of(row);
+      const Real weight = lanes_of(block.row_weights.data())[row];
+      for (Size entry = 0; entry < packed_size(block.node(index).width); ++entry) {
+        total[entry] += weight * own[entry];
+      }
     }
-  }
+  });
 }
 
 inline void backward_matrices(Block& block, Size index, Scalar* gradient) {
@@ -237,15 +242,16 @@ inline void backward(Block& block, Size index) {
   const Gradient gradient(block, node);
   // Below a term that trails, the cotangents are as small, and so is what they add to a gradient.
   const bool may_trail = block.call.plan.has_forks && block.call.goal == Goal::kGradient;
-  const Harmless trailing(may_trail ? FE_UNDERFLOW : 0);
-  if (value.cotangents.exists() && !node.is_input()) {
-    backward_sum_vectors(block, index, gradient.data());
-  } else if (value.cotangents.exists() && gradient.data() != nullptr) {
-    add_input_gradient(block, index, gradient.data());
-  }
-  if (value.matrix_cotangents.exist()) {
-    backward_matrices(block, index, gradient.data());
-  }
+  harmless(may_trail ? FE_UNDERFLOW : 0, [&] {
+    if (value.cotangents.exists() && !node.is_input()) {
+      backward_sum_vectors(block, index, gradient.data());
+    } else if (value.cotangents.exists() && gradient.data() != nullptr) {
+      add_input_gradient(block, index, gradient.data());
+    }
+    if (value.matrix_cotangents.exist()) {
+      backward_matrices(block, index, gradient.data());
+    }
+  });
 }
 
 }  // namespace

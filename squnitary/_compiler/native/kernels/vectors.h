@@ -269,9 +269,10 @@ inline void backward_sum_vectors(Block& block, Size index, Scalar* gradient) {
       multiply(weight_of_slice(weight, node, slice).transposed(), block.tiles, fill, take);
     });
     if (gradient != nullptr) {
-      const Harmless negligible(FE_UNDERFLOW);
-      add_term_gradient(block, node, term, weighted_cotangents(block, cotangents, node, factors),
-                        gradient);
+      harmless(FE_UNDERFLOW, [&] {
+        add_term_gradient(block, node, term, weighted_cotangents(block, cotangents, node, factors),
+                          gradient);
+      });
     }
   }
 }
@@ -324,34 +325,35 @@ inline void add_input_gradient(Block& block, Size index, Scalar* gradient) {
   const auto factors =
       factors_into(block, value, known.exponents.data(), block.values[kOne].exponents.data());
   clip(block, index, factors);
-  const Harmless negligible(FE_UNDERFLOW);
-  if (known.functions.exists()) {
-    const auto fill = [&](Size function, const auto& put) {
-      for (Size tile = 0; tile < block.tiles; ++tile) {
-        put(known.functions[tile * node.columns + function]);
-      }
-    };
-    add_over_lanes(weighted_cotangents(block, value.cotangents.data(), node, factors), node.columns,
-                   fill, {gradient, node.columns, 1});
-    return;
-  }
-  const Lookup lookup(block, known);
-  const Buffer<Scalar> by_row(block.lanes);
-  for (Size tile = 0; tile < block.tiles; ++tile) {
-    factors[tile] *= block.row_weights[tile] * lookup.is_known[tile];
-  }
-  for (Size unit = 0; unit < node.width; ++unit) {
+  harmless(FE_UNDERFLOW, [&] {
+    if (known.functions.exists()) {
+      const auto fill = [&](Size function, const auto& put) {
+        for (Size tile = 0; tile < block.tiles; ++tile) {
+          put(known.functions[tile * node.columns + function]);
+        }
+      };
+      add_over_lanes(weighted_cotangents(block, value.cotangents.data(), node, factors),
+                     node.columns, fill, {gradient, node.columns, 1});
+      return;
+    }
+    const Lookup lookup(block, known);
+    const Buffer<Scalar> by_row(block.lanes);
     for (Size tile = 0; tile < block.tiles; ++tile) {
-      store_lanes(&by_row[tile * kLanes],
-                  scale(value.cotangents[tile * node.width + unit], factors[tile]));
+      factors[tile] *= block.row_weights[tile] * lookup.is_known[tile];
     }
-    Scalar* target = gradient + unit * node.columns;
-    const int* states = lookup.states.data();
+    for (Size unit = 0; unit < node.width; ++unit) {
+      for (Size tile = 0; tile < block.tiles; ++tile) {
+        store_lanes(&by_row[tile * kLanes],
+                    scale(value.cotangents[tile * node.width + unit], factors[tile]));
+      }
+      Scalar* target = gradient + unit * node.columns;
+      const int* states = lookup.states.data();
 #pragma GCC unroll 4
-    for (Size row = 0; row < block.count; ++row) {
-      target[states[row]] += by_row[row];
+      for (Size row = 0; row < block.count; ++row) {
+        target[states[row]] += by_row[row];
+      }
     }
-  }
+  });
 }
 
 }  // namespace
