@@ -7,6 +7,11 @@ from squnitary.bases.fourier import Fourier
 from squnitary.bases.hermite import Hermite
 from squnitary.bases.legendre import Legendre
 
+# By the names that configurations give them. A class's dataclass fields are its arguments.
+BUILT_IN = {
+    basis.__name__.lower(): basis for basis in (Categorical, Cosine, Fourier, Legendre, Hermite)
+}
+
 __all__ = [
     "Basis",
     "Categorical",

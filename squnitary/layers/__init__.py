@@ -4,4 +4,7 @@ from squnitary.layers.base import Blocks, SumKind
 from squnitary.layers.low_rank import LowRank
 from squnitary.layers.monarch import Monarch
 
+# By the names that configurations give them. A class's dataclass fields are its arguments.
+BUILT_IN = {"monarch": Monarch, "low_rank": LowRank}
+
 __all__ = ["Blocks", "LowRank", "Monarch", "SumKind"]
