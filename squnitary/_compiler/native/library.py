@@ -56,6 +56,6 @@ def _load() -> bool:
             stacklevel=2,
         )
         return False
-    for name in ("squnitary_sweep", "squnitary_landing"):
+    for name in ("squnitary_sweep", "squnitary_landing", "squnitary_probe"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True

@@ -28,8 +28,10 @@ class Arrays {
     return take(name, Kind::kNumber, axes);
   }
 
+  [[nodiscard]] bool has_more() const { return next_ < arrays_.size(); }
+
   [[nodiscard]] const Array& peek() const {
-    require(next_ < arrays_.size(), "the call has too few arrays");
+    require(has_more(), "the call has too few arrays");
     return arrays_[next_];
   }
 
@@ -99,6 +101,11 @@ void read_evidence(Arrays& arguments, Call& call) {
   evidence.allowed =
       arguments.take_if_given("allowed", Kind::kReal, {instances, kAnyLength, kAnyLength, rows});
   evidence.allowed_at = arguments.take_if_given("allowed_at", Kind::kInteger, places);
+  if (arguments.peek().type == Type::kInt32) {  // they are left out if there are none
+    const std::vector<Size>& shape = evidence.allowed.shape;
+    evidence.allowed_exponents =
+        arguments.take("allowed_exponents", Kind::kInteger, {shape.begin(), shape.end()});
+  }
   evidence.operators = arguments.take_if_given("operators", Kind::kReal, matrices);
   evidence.operators_at = arguments.take_if_given("operators_at", Kind::kInteger, places);
   evidence.roots = arguments.take_if_given("roots", Kind::kReal, matrices);
@@ -198,6 +205,21 @@ LandingCall::LandingCall(std::vector<Array> argument_list, std::vector<Array> re
   new_momentum = results.take_like("the momentum", real, planes);
   new_squares = results.take("squares", Kind::kReal, {count});
   distance = results.take("the distance", Kind::kReal, {count});
+}
+
+ProbeCall::ProbeCall(std::vector<Array> argument_list, std::vector<Array> result_list) {
+  Arrays arguments(std::move(argument_list));
+  coefficients = arguments.take("the probe", Kind::kNumber, {1, kAnyLength});
+  result =
+      Arrays(std::move(result_list)).take("the result", Kind::kReal, {kAnyLength, kAnyLength, 3});
+  Size matrices = 0;
+  while (arguments.has_more()) {
+    stacks.push_back(arguments.take_like(
+        "a stack", coefficients, {shared(result.shape[0]), kAnyLength, kAnyLength, kAnyLength}));
+    require(stacks.back().shape[2] <= coefficients.shape[1], "the probe is too short");
+    matrices += stacks.back().shape[1];
+  }
+  require(matrices == result.shape[1], "the result needs an entry for each matrix");
 }
 
 }  // namespace squnitary

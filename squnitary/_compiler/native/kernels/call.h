@@ -2,6 +2,7 @@
 // independent: the components of a mixture, or what `vmap` maps over.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "arrays.h"
@@ -26,15 +27,16 @@ struct Table {
 
 // As `Evidence` in Python.
 struct Evidence {
-  Array values;        // (variables, rows)
-  Array free;          // (variables, rows); not given if the rows are complete
-  Array lower;         // (variables, rows)
-  Array upper;         // (variables, rows)
-  Array allowed;       // (entries, states, rows)
-  Array allowed_at;    // (variables, 1)
-  Array operators;     // (entries, parts, size, size, rows)
-  Array operators_at;  // (variables, 1)
-  Array roots;         // as the operators
+  Array values;             // (variables, rows)
+  Array free;               // (variables, rows); not given if the rows are complete
+  Array lower;              // (variables, rows)
+  Array upper;              // (variables, rows)
+  Array allowed;            // (entries, states, rows)
+  Array allowed_exponents;  // as `allowed`, or not given: its entries count times 2^exponent
+  Array allowed_at;         // (variables, 1)
+  Array operators;          // (entries, parts, size, size, rows)
+  Array operators_at;       // (variables, 1)
+  Array roots;              // as the operators
   std::vector<Table> tables;
 };
 
@@ -96,15 +98,26 @@ struct LandingCall {
   LandingCall(std::vector<Array> arguments, std::vector<Array> results);
 };
 
+// The test of probe.h, on every matrix of some stacks.
+struct ProbeCall {
+  Array coefficients;         // (1, at least the most rows), of the weights' type
+  std::vector<Array> stacks;  // (instances or 1, matrices, rows, columns)
+  Array result;               // (instances, the matrices of all stacks, 3)
+
+  ProbeCall(std::vector<Array> arguments, std::vector<Array> results);
+};
+
 // The kernels for one type of number. kernels.cc is compiled once for each.
 struct Kernels {
   // False if a number left the type's range, so that the job must run again in a wider type.
   bool (*run)(const Call&, const Job&, const Threads&, Saved&);
   void (*land)(const LandingCall&, Size matrix);
+  std::array<double, 3> (*probe)(const Array& coefficients, const Array& stack, Size position);
   const char* (*self_test)();  // null, or what is wrong
 };
 
 void run(const Call& call, const Threads& threads);
 void run(const LandingCall& call, const Threads& threads);
+void run(const ProbeCall& call, const Threads& threads);
 
 }  // namespace squnitary

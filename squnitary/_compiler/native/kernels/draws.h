@@ -134,6 +134,16 @@ class Drawer {
 
   // `coefficients` is (rows, size).
   void draw(Size variable, const Size* rows, Size count, Scalar* coefficients, Size noise) {
+    const bool is_soft = has_soft_evidence(block_, variable) && !has_operator(block_, variable);
+    harmless_if(is_soft ? FE_UNDERFLOW : 0,
+                [&] { return draw_rows(variable, rows, count, coefficients, noise, is_soft); });
+  }
+
+ private:
+  // Gives whether `is_soft`, and no state whose weight underflowed could have changed a draw.
+  bool draw_rows(Size variable, const Size* rows, Size count, Scalar* coefficients, Size noise,
+                 bool is_soft) {
+    bool is_accurate = is_soft;
     const Size size = block_.call.plan.variables[variable].size;
     const bool is_measured = has_operator(block_, variable);
     const bool is_alike = has_shared_grid(block_, variable);
@@ -165,10 +175,13 @@ class Drawer {
       if (picked.index != kNone) {
         record(variable, rows[own], grid, masses.data(), picked, root);
       }
+      is_accurate =
+          is_accurate && picked.index != kNone &&
+          outweighs_lost_states(masses[picked.index], largest_magnitude(amplitudes, grid.points));
     }
+    return is_accurate;
   }
 
- private:
   void record(Size variable, Size row, const Grid& grid, const Real* masses, Picked picked,
               const Buffer<Scalar>& root) {
     const Call& call = block_.call;

@@ -70,6 +70,25 @@ inline bool has_operator(const Block& block, Size variable) {
   return entry_of(block, block.call.evidence.operators_at, variable) > 0;
 }
 
+inline bool has_soft_evidence(const Block& block, Size variable) {
+  return entry_of(block, block.call.evidence.allowed_at, variable) > 0;
+}
+
+// Soft evidence may span any range, so some states' weights underflow. Each multiplies the square
+// of an amplitude of at most `largest`. This tells whether they were negligible beside `mass`.
+inline bool outweighs_lost_states(Real mass, Real largest) {
+  const Real bound = larger(largest, Real(1));
+  return outweighs_underflows(mass / bound / bound);
+}
+
+inline Real largest_magnitude(const Scalar* values, Size count) {
+  Vector largest{};
+  for (Size first = 0; first < count; first += kLanes) {
+    largest = larger(largest, magnitude(load_lanes(values + first, count - first)));
+  }
+  return std::accumulate(lanes_of(&largest), lanes_of(&largest) + kLanes, Real{}, larger<Real>);
+}
+
 // The variable's operator or its root, (size, size). Past the end of the table it is zero.
 inline Buffer<Scalar> operator_matrix(const Block& block, const Array& table, Size variable,
                                       Size row) {
@@ -107,14 +126,16 @@ inline bool has_shared_functions(const Block& block, Size variable) {
 // Whether all rows have the same grid and the same operator.
 inline bool has_shared_grid(const Block& block, Size variable) {
   const Evidence& evidence = block.call.evidence;
-  const bool has_weights = entry_of(block, evidence.allowed_at, variable) > 0;
   return is_shared(evidence.lower, 2) && is_shared(evidence.upper, 2) &&
-         (!has_weights || is_shared(evidence.allowed, 3)) &&
+         (!has_soft_evidence(block, variable) || is_shared(evidence.allowed, 3)) &&
          (!has_operator(block, variable) || is_shared(evidence.operators, 5));
 }
 
 // A continuous grid comes with its bounds. A discrete one gets them here, and its soft evidence.
 inline void restrict_states(const Block& block, Size variable, Size row, Grid& grid) {
+  if (block.call.plan.variables[variable].states <= 0) {
+    return;
+  }
   const Evidence& evidence = block.call.evidence;
   const Size instance = block.job.instance;
   if (evidence.lower.is_given()) {
@@ -128,13 +149,27 @@ inline void restrict_states(const Block& block, Size variable, Size row, Grid& g
   }
   const Size entry = entry_of(block, evidence.allowed_at, variable);
   const Array& allowed = evidence.allowed;
-  for (Size state = 0; entry > 0 && state < std::min(grid.points, allowed.shape[2]); ++state) {
-    grid.weights[state] *=
-        static_cast<Real>(allowed.read(allowed.at(instance, entry, state, block.rows[row])));
+  if (entry == 0) {
+    return;
+  }
+  const Size states = std::min(grid.points, allowed.shape[2]);
+  const Size first = allowed.at(instance, entry, 0, block.rows[row]);
+  const Size stride = allowed.shape[3];
+  for (Size state = 0; state < states; ++state) {
+    grid.weights[state] *= static_cast<Real>(allowed.read(first + state * stride));
+  }
+  if (evidence.allowed_exponents.is_given()) {
+    const std::int32_t* exponents = evidence.allowed_exponents.as<std::int32_t>() + first;
+    const Buffer<Real> factors(states);
+    powers_of_two(states, factors.data(), [&](Size state) { return exponents[state * stride]; });
+    for (Size state = 0; state < states; ++state) {
+      grid.weights[state] *= factors[state];
+    }
   }
 }
 
-inline Grid grid_of(const Block& block, Size variable, Size row) {
+// Before `restrict_states`.
+inline Grid whole_grid(const Block& block, Size variable, Size row) {
   const Variable& basis = block.call.plan.variables[variable];
   Grid grid;
   if (basis.table == kNone) {
@@ -157,9 +192,12 @@ inline Grid grid_of(const Block& block, Size variable, Size row) {
       grid.weights[point] = static_cast<Real>(table.grid_weights.read(first + point));
     }
   }
-  if (basis.states > 0) {
-    restrict_states(block, variable, row, grid);
-  }
+  return grid;
+}
+
+inline Grid grid_of(const Block& block, Size variable, Size row) {
+  Grid grid = whole_grid(block, variable, row);
+  restrict_states(block, variable, row, grid);
   return grid;
 }
 

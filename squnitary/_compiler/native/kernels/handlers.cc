@@ -1,4 +1,4 @@
-// The two entry points for XLA's foreign function interface.
+// The entry points for XLA's foreign function interface.
 #include <algorithm>
 #include <exception>
 #include <new>
@@ -93,6 +93,11 @@ ffi::Error landing(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rema
       [&] { run(LandingCall(arrays_of(arguments), arrays_of(results)), threads_of(pool)); });
 }
 
+ffi::Error probe(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return guarded(
+      [&] { run(ProbeCall(arrays_of(arguments), arrays_of(results)), threads_of(pool)); });
+}
+
 }  // namespace
 }  // namespace squnitary
 
@@ -113,6 +118,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(squnitary_sweep, squnitary::sweep,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     squnitary_landing, squnitary::landing,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    squnitary_probe, squnitary::probe,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets());
 
 #pragma GCC visibility pop

@@ -17,15 +17,23 @@ class Integrand {
         values_(weight_.data()),
         weighted_(values_) {}
 
-  // Gives whether this row's differs from that of the row before.
+  // Gives whether this row's differs from that of the row before. If so, `weigh` must follow.
   bool move_to(Size row) {
     const bool is_first = points_ == 0;
     if (!is_first && has_shared_grid(block_, node_.variable)) {
       return false;
     }
     points_ = node_.columns;
+    if (block_.holes != Holes::kEverywhere && !has_operator(block_, node_.variable)) {
+      evaluate_on_grid(row, is_first);
+    }
+    return true;
+  }
+
+  // Apply the row's evidence. Only here may soft evidence underflow without harm.
+  void weigh(Size row) {
     if (block_.holes == Holes::kEverywhere) {
-      return true;
+      return;
     }
     if (has_operator(block_, node_.variable)) {
       const auto matrix =
@@ -33,10 +41,9 @@ class Integrand {
       own_weighted_ = product(values_, transposed(matrix.data(), points_, points_).data(),
                               node_.width, points_, points_);
     } else {
-      weigh_on_grid(row, is_first);
+      weigh_on_grid(row);
     }
     weighted_ = own_weighted_.data();
-    return true;
   }
 
   [[nodiscard]] int exponent() const { return grid_.exponent; }
@@ -47,6 +54,18 @@ class Integrand {
       return hermitian_product(values, values);
     }
     return hermitian_product(Rows<Real>{weighted_, node_.width, points_}.planes(), values);
+  }
+
+  // Whether no state whose weight underflowed could have changed this `matrix()`. No entry of it
+  // counts for more than the diagonal entries of its row and column.
+  [[nodiscard]] bool is_accurate(const Buffer<Scalar>& matrix) const {
+    const Real largest = largest_magnitude(values_, node_.width * points_);
+    for (Size unit = 0; unit < node_.width; ++unit) {
+      if (!outweighs_lost_states(matrix[unit * node_.width + unit].re, largest)) {
+        return false;
+      }
+    }
+    return true;
   }
 
   // Adds G · conj(weighted), taken back from the points to the basis.
@@ -69,8 +88,8 @@ class Integrand {
   }
 
  private:
-  void weigh_on_grid(Size row, bool is_first) {
-    grid_ = grid_of(block_, node_.variable, row);
+  void evaluate_on_grid(Size row, bool is_first) {
+    grid_ = whole_grid(block_, node_.variable, row);
     points_ = grid_.points;
     if (grid_.functions.data() != nullptr &&
         (is_first || !has_shared_functions(block_, node_.variable))) {
@@ -79,6 +98,10 @@ class Integrand {
           product(weight_.data(), by_function.data(), node_.width, node_.columns, points_);
       values_ = own_values_.data();
     }
+  }
+
+  void weigh_on_grid(Size row) {
+    restrict_states(block_, node_.variable, row, grid_);
     own_weighted_ = Buffer<Scalar>(node_.width * points_);
     for (Size unit = 0; unit < node_.width; ++unit) {
       for (Size point = 0; point < points_; ++point) {
@@ -104,9 +127,14 @@ inline void forward_input_matrices(Block& block, Size index, const std::vector<S
   Value& value = block.values[index];
   Integrand integrand(block, node);
   Buffer<Scalar> matrix;
+  const bool is_soft = has_soft_evidence(block, node.variable) && block.holes != Holes::kEverywhere;
   for (const Size row : rows) {
     if (integrand.move_to(row)) {
-      matrix = integrand.matrix();
+      harmless_if(is_soft ? FE_UNDERFLOW : 0, [&] {
+        integrand.weigh(row);
+        matrix = integrand.matrix();
+        return is_soft && integrand.is_accurate(matrix);
+      });
     }
     add_packed<Real>(matrix.data(), node.width, {value.matrices.of(row)});
     value.exponents[row] = integrand.exponent();
@@ -118,8 +146,12 @@ inline void add_integral_gradient(Block& block, Size index, const std::vector<Si
   const Node& node = block.node(index);
   const Value& value = block.values[index];
   Integrand integrand(block, node);
+  const bool is_soft = has_soft_evidence(block, node.variable);
   for (const Size row : rows) {
-    integrand.move_to(row);
+    if (integrand.move_to(row)) {
+      // The forward pass has judged these underflows already.
+      harmless(is_soft ? FE_UNDERFLOW : 0, [&] { integrand.weigh(row); });
+    }
     const Real factor = power_of_two(2 * (integrand.exponent() - value.exponents[row]));
     harmless(FE_UNDERFLOW, [&] {
       const Real weight = Real(2) * factor * lanes_of(block.row_weights.data())[row];

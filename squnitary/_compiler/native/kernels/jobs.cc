@@ -187,4 +187,33 @@ void run(const LandingCall& call, const Threads& all_threads) {
   tasks.run(threads);
 }
 
+void run(const ProbeCall& call, const Threads& threads) {
+  constexpr Size kEntriesOfATask = Size{1} << 16;
+  const Kernels& kernels = kernels_for(call.coefficients, precision_of(call.coefficients));
+  Tasks tasks;
+  Size work = 0;
+  Size place = 0;  // in the result, of the first matrix of the stack
+  for (Size instance = 0; instance < call.result.shape[0]; ++instance) {
+    for (const Array& stack : call.stacks) {
+      const Size count = stack.shape[1];
+      const Size entries = stack.shape[2] * stack.shape[3];
+      const Size step = divide_up(kEntriesOfATask, entries);
+      for (Size first = 0; first < count; first += step) {
+        tasks.add([&, instance, place, first, last = std::min(first + step, count)] {
+          for (Size matrix = first; matrix < last; ++matrix) {
+            Size position = 3 * (place + matrix);
+            for (const double sum :
+                 kernels.probe(call.coefficients, stack, stack.at(instance, matrix))) {
+              call.result.write(position++, sum);
+            }
+          }
+        });
+      }
+      place += count;
+      work += count * entries;
+    }
+  }
+  tasks.run(threads.for_work(static_cast<double>(work)));
+}
+
 }  // namespace squnitary

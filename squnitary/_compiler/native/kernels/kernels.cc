@@ -5,6 +5,7 @@
 //   SQUNITARY_BITS          32 or 64, or 0 for `Wide`
 //   SQUNITARY_VECTOR_BYTES  the size of the CPU's registers
 #include "landing.h"
+#include "probe.h"
 #include "runner.h"
 #include "self_test.h"
 
@@ -14,6 +15,6 @@ extern const Kernels SQUNITARY_KERNELS{
     [](const Call& call, const Job& job, const Threads& threads, Saved& saved) {
       return Runner(call, job, threads, saved).run(saved.bytes);
     },
-    land, self_test};
+    land, probe, self_test};
 
 }  // namespace squnitary
