@@ -5,15 +5,18 @@ to those of its children's bonds. A bond is never wider than the states below it
 region's own qubits.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
+from squnitary._compiler.host.algebra import truncate
+from squnitary._compiler.host.tree import Tree, binary, transform, unfold
 from squnitary.models import Model
-from squnitary.networks.canonical import tree_of
-from squnitary.networks.compression import truncate
-from squnitary.networks.tree import Tree, binary, transform
+from squnitary.networks.algebra import network_of
+
+if TYPE_CHECKING:
+    from qiskit import QuantumCircuit
 
 MAX_GATE_QUBITS = 12
 _CNOT = np.eye(4)[[0, 1, 3, 2]]
@@ -52,21 +55,28 @@ def to_gates(model: Model) -> list[tuple[np.ndarray, tuple[int, ...]]]:
 
     Raises:
         ValueError: A gate would act on more than 12 qubits, or as in `canonicalize`.
+
+    Example:
+        >>> unitary, qubits = sq.networks.to_gates(model)[0]
     """
-    return [(each.completed(len(each.columns)), each.qubits) for each in _isometries(model)]
+    return [(gate.completed(len(gate.columns)), gate.qubits) for gate in _isometries(model)]
 
 
-def to_qiskit(model: Model) -> Any:
+def to_qiskit(model: Model) -> "QuantumCircuit":
     """A Qiskit `QuantumCircuit` of `to_gates`, on the same qubits and with the same errors.
 
-    A gate of which only a few columns matter is given as an isometry, which needs fewer CNOTs.
+    A gate of which only a few columns matter is decomposed as an isometry, which needs fewer CNOTs.
+    The circuit holds only gates, so `to_gate`, `control` and `qasm3.dumps` take it.
     Qiskit's own state vectors have qubit 0 for their fastest index.
 
     Raises:
         ImportError: Qiskit is not installed.
+
+    Example:
+        >>> text = qiskit.qasm3.dumps(sq.networks.to_qiskit(model))
     """
     try:
-        from qiskit import QuantumCircuit
+        from qiskit import QuantumCircuit, transpile
         from qiskit.circuit.library import Isometry
     except ImportError as error:
         raise ImportError("to_qiskit needs Qiskit: pip install 'squnitary[qiskit]'") from error
@@ -77,14 +87,18 @@ def to_qiskit(model: Model) -> Any:
         if gate.columns is _CNOT:
             circuit.cx(gate.qubits[0], gate.qubits[1])
         elif len(gate.qubits) - len(gate.inputs) >= 2:
-            circuit.append(Isometry(gate.completed(2 ** len(gate.inputs)), 0, 0), qubits)
+            # Qiskit's `Isometry` is no `Gate`, so it cannot be controlled or written as OpenQASM.
+            isometry = QuantumCircuit(len(qubits), name="prepare")
+            isometry.append(Isometry(gate.completed(2 ** len(gate.inputs)), 0, 0), isometry.qubits)
+            basic = transpile(isometry, basis_gates=["u", "cx"], optimization_level=0)
+            circuit.append(basic.to_gate(), qubits)
         else:
             circuit.unitary(gate.completed(len(gate.columns)), qubits)
     return circuit
 
 
 def _isometries(model: Model) -> list[_Isometry]:
-    tree = binary(tree_of(model))
+    tree = binary(network_of(model).canonical)
     # Units that only rounding uses would cost qubits.
     tree, _ = truncate(tree, None, None, float(np.finfo(model.dtype).eps) ** 2)
     *below, root = tree.nodes
@@ -92,12 +106,12 @@ def _isometries(model: Model) -> list[_Isometry]:
         return _without_phases(list(_by_node(tree, 1).values()))
     # In its Schmidt basis the root is a state of one bond, which CNOTs copy to the other.
     u, singular, v = np.linalg.svd(root.tensor[0], full_matrices=False)
-    tensors = [node.tensor for node in tree.nodes]
+    tensors = tree.tensors
     for child, rotation in zip(root.children, (u.T, v), strict=True):
         tensors[child] = transform(rotation, tensors[child])
     by_node = _by_node(tree.with_tensors(tensors), len(below))
     left, right = (by_node[child].inputs for child in root.children)
-    spectrum = _Isometry(_padded(singular[:, None], 0), left)
+    spectrum = _Isometry(_padded(singular[None]).T, left)
     copies = [_Isometry(_CNOT, pair) for pair in zip(left, right, strict=True)]
     return _without_phases([spectrum, *copies, *reversed(by_node.values())])
 
@@ -117,23 +131,21 @@ def _by_node(tree: Tree, count: int) -> dict[int, _Isometry]:
                 f"A gate would act on {len(qubits)} qubits, and the limit is {MAX_GATE_QUBITS}. "
                 "Compress the model first."
             )
-        for axis in range(1, tensor.ndim):
-            tensor = _padded(tensor, axis)
-        isometries[index] = _Isometry(tensor.reshape(len(tensor), -1).T, qubits)
+        isometries[index] = _Isometry(unfold(_padded(tensor), 0).T, qubits)
     return isometries
 
 
 def _without_phases(isometries: list[_Isometry]) -> list[_Isometry]:
     """An isometry on no qubits is a phase, which the first of the others takes."""
-    phase = np.prod([each.columns.item() for each in isometries if not each.qubits])
-    gates = [each for each in isometries if each.qubits]
+    phase = np.prod([gate.columns.item() for gate in isometries if not gate.qubits])
+    gates = [gate for gate in isometries if gate.qubits]
     return [first._replace(columns=phase * first.columns) for first in gates[:1]] + gates[1:]
 
 
-def _padded(tensor: np.ndarray, axis: int) -> np.ndarray:
-    """With zeros along an axis, up to a power of two."""
-    extra = 2 ** _count_qubits(tensor.shape[axis]) - tensor.shape[axis]
-    return np.pad(tensor, [(0, extra * (each == axis)) for each in range(tensor.ndim)])
+def _padded(tensor: np.ndarray) -> np.ndarray:
+    """With zeros along every axis but the first, up to a power of two."""
+    extra = [(0, 2 ** _count_qubits(size) - size) for size in tensor.shape[1:]]
+    return np.pad(tensor, [(0, 0), *extra])
 
 
 def _count_qubits(states: int) -> int:

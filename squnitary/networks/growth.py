@@ -1,9 +1,12 @@
-"""Widening a model without changing its amplitude."""
+"""Widening a model without changing its amplitude.
 
-import math
-from collections.abc import Iterable, Mapping
+The widths are chosen first. Each old weight is then copied into the wider one, with zeros in the
+columns of the new units, and random rows are added below it.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import TypeVar
 
 import equinox as eqx
@@ -11,15 +14,18 @@ import jax
 import numpy as np
 
 from squnitary._checks import require_integer, require_room
+from squnitary._compiler.host.algebra import density_factors
+from squnitary._compiler.host.matrices import lq
+from squnitary._compiler.host.tree import Weights
+from squnitary.circuit import Circuit, Input, Sum
 from squnitary.circuit.build import MAX_WIDTH
-from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum, outer_sum
+from squnitary.circuit.charges import Charge
+from squnitary.circuit.products import Product
 from squnitary.circuit.sectors import widened
 from squnitary.models import Mixture, Model
 from squnitary.models.compiler import generator_of
 from squnitary.models.stacked import StackedModels
-from squnitary.networks.canonical import tree_of
-from squnitary.networks.factors import lq
-from squnitary.networks.spectra import sector_probabilities
+from squnitary.networks.algebra import network_of
 
 M = TypeVar("M", Model, Mixture)
 
@@ -46,6 +52,9 @@ def grow(
         TypeError: `model` is neither a `Model` nor a `Mixture`.
         ValueError: A width is not a positive integer, or the result would hold more than 2²⁹
             numbers.
+
+    Example:
+        >>> wider, history = sq.fit(sq.grow(model, 16), rows)
     """
     width = require_integer("width", width, most=MAX_WIDTH)
     if input_width is None:
@@ -61,9 +70,10 @@ def grow(
     if not isinstance(model, Model):
         raise TypeError(f"Expected a Model or a Mixture, not a {type(model).__name__}.")
     model = model.to_dense()
-    circuit = widen(model.circuit, width, input_width, model.unitary)
+    widths = _largest_widths(model.circuit, width, input_width, model.unitary)
+    circuit = _with_widths(model.circuit, widths)
     require_room(circuit.num_parameters, "The grown model", "Choose a smaller width.")
-    return grow_to(model, dict(enumerate(circuit.widths)), generator_of(key))
+    return grow_to(model, widths, generator_of(key))
 
 
 def grow_to(model: Model, widths: Mapping[int, int], rng: np.random.Generator) -> Model:
@@ -71,9 +81,7 @@ def grow_to(model: Model, widths: Mapping[int, int], rng: np.random.Generator) -
     if model.circuit.charges is None:
         circuit = _with_widths(model.circuit, widths)
     else:
-        probabilities = sector_probabilities(tree_of(model))
-        by_layer = dict(zip(model.circuit.weight_shapes, probabilities, strict=False))
-        circuit = widened(model.circuit, widths, by_layer)
+        circuit = widened(model.circuit, widths, _sector_probabilities(model))
     weights = _embed(model.circuit, circuit, model.layer_weights())
     sums = [(i,) for i, layer in enumerate(circuit.layers) if isinstance(layer, Sum)]
     for group in (*sums, *circuit.input_layers):
@@ -81,20 +89,36 @@ def grow_to(model: Model, widths: Mapping[int, int], rng: np.random.Generator) -
     return Model.from_layer_weights(circuit, weights, unitary=model.unitary, dtype=model.dtype)
 
 
-def widen(circuit: Circuit, width: int, input_width: int, unitary: bool) -> Circuit:
-    """The circuit with the largest widths, up to those asked for, that fit together."""
+def _sector_probabilities(model: Model) -> dict[int, dict[Charge, float]]:
+    """By layer, the probability of each charge of the variables below it."""
+    tree = network_of(model).canonical
+    factors = density_factors(tree)
+    by_layer = {layer: defaultdict(float) for layer in model.circuit.weight_shapes}
+    for index, (layer, charges) in enumerate(zip(by_layer, tree.unit_charges(), strict=False)):
+        for charge, row in zip(charges.tolist(), factors[index], strict=True):
+            by_layer[layer][tuple(charge)] += np.vdot(row, row).real
+    return dict(by_layer)
+
+
+def _largest_widths(
+    circuit: Circuit, width: int, input_width: int, unitary: bool
+) -> dict[int, int]:
+    """By layer the largest widths, up to those asked for, that fit together."""
     old = circuit.widths
-    widths = [max(width, each) for each in old]
+    widths = [max(width, current) for current in old]
     for basis, group in zip(circuit.bases, circuit.input_layers, strict=True):
+        # The input layers of one variable share its basis functions (U1).
         spare = (basis.size - sum(old[i] for i in group)) // len(group)
         for i in group:
             cap = min(input_width, old[i] + spare) if unitary else input_width
             widths[i] = max(old[i], cap)
     for i in _fixed_layers(circuit):
         widths[i] = old[i]
-    while _narrow(circuit, widths, unitary):
-        pass
-    return _with_widths(circuit, dict(enumerate(widths)))
+    before = None
+    while widths != before:
+        before = widths.copy()
+        _narrow(circuit, widths, unitary)
+    return dict(enumerate(widths))
 
 
 def _with_widths(circuit: Circuit, widths: Mapping[int, int]) -> Circuit:
@@ -105,68 +129,58 @@ def _with_widths(circuit: Circuit, widths: Mapping[int, int]) -> Circuit:
     return Circuit(layers, circuit.bases)
 
 
-def _fixed_layers(circuit: Circuit) -> Iterable[int]:
+def _fixed_layers(circuit: Circuit) -> set[int]:
     """The layers that keep their width.
 
     Those are the factors of the root, and those of a Kronecker product that a Hadamard product
     reads: new units would come between the old ones, and change which are multiplied together.
     """
-    layers = circuit.layers
+    products = {
+        i: layer.product for i, layer in enumerate(circuit.layers) if isinstance(layer, Product)
+    }
     fixed = {circuit.root}
-    for index in reversed(range(len(layers))):
-        layer = layers[index]
-        reads_kronecker = isinstance(layer, Hadamard) and any(
-            isinstance(layers[i], Kronecker) for i in layer.inputs
-        )
-        if reads_kronecker or (index in fixed and not isinstance(layer, Sum)):
-            fixed.update(layer.inputs)
+    for index, kind in reversed(products.items()):
+        inputs = circuit.layers[index].inputs
+        reads_grid = any(i in products and not products[i].joins_operands for i in inputs)
+        if index in fixed or (kind.joins_operands and reads_grid):
+            fixed.update(inputs)
     return fixed
 
 
-def _narrow(circuit: Circuit, widths: list[int], unitary: bool) -> bool:
-    """Cap each layer by its inputs, then a Hadamard product's inputs by it. True if those moved."""
+def _narrow(circuit: Circuit, widths: list[int], unitary: bool) -> None:
+    """Cap each layer by its inputs (U3). Then cap a product's inputs by what it can take."""
     for index, layer in enumerate(circuit.layers):
         below = [widths[i] for i in layer.inputs]
-        if isinstance(layer, Kronecker):
-            widths[index] = math.prod(below)
-        elif isinstance(layer, Hadamard):
-            widths[index] = min(below)
+        if isinstance(layer, Product):
+            widths[index] = layer.product.width(below)
         elif isinstance(layer, Sum) and unitary:
             widths[index] = min(widths[index], sum(below))
-    before = widths.copy()
     for index, layer in reversed(list(enumerate(circuit.layers))):
-        if isinstance(layer, Hadamard):
-            for i in layer.inputs:
-                widths[i] = min(widths[i], widths[index])
-    return widths != before
+        for i in layer.inputs if isinstance(layer, Product) else ():
+            widths[i] = min(widths[i], widths[index])  # which binds only on a shared axis
 
 
-def _embed(old: Circuit, new: Circuit, weights: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _embed(old: Circuit, new: Circuit, weights: Weights) -> Weights:
     """The old rows of each weight, with zero columns for the new units below."""
     places: list[np.ndarray] = []  # where each layer's old units now are
-    embedded = {}
+    embedded = dict(weights)
     for index, layer in enumerate(old.layers):
-        if isinstance(layer, Kronecker):
-            steps = []
-            stride = 1
-            for i in reversed(layer.inputs):
-                steps.append(stride * places[i])
-                stride *= new.widths[i]
-            places.append(reduce(outer_sum, steps[::-1]))
-            continue
+        below = [places[i] for i in layer.inputs]
         places.append(np.arange(old.widths[index]))
-        if isinstance(layer, Input):
-            embedded[index] = weights[index]
+        if isinstance(layer, Product):
+            units = layer.product.units(old.input_widths(index))
+            places[-1] = np.dot(
+                layer.product.strides(new.input_widths(index)), list(map(np.take, below, units))
+            )
         elif isinstance(layer, Sum):
-            starts = np.cumsum([0, *(new.widths[i] for i in layer.inputs)])
-            columns = [start + places[i] for start, i in zip(starts, layer.inputs, strict=False)]
+            starts = np.cumsum([0, *new.input_widths(index)])
             embedded[index] = np.zeros((layer.width, starts[-1]), weights[index].dtype)
-            embedded[index][:, np.concatenate(columns)] = weights[index]
+            embedded[index][:, np.concatenate(list(map(np.add, starts, below)))] = weights[index]
     return embedded
 
 
 def _add_rows(
-    weights: dict[int, np.ndarray],
+    weights: Weights,
     circuit: Circuit,
     layers: tuple[int, ...],
     unitary: bool,

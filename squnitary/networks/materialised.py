@@ -37,6 +37,13 @@ def materialised_log_norm(model: Model) -> Array:
 
     This is the baseline that unitarity does away with. `model.log_norm()` gives the same number
     from Gram matrices, for far less: a Kronecker sum of width K has K⁶ weights in the square.
+
+    Raises:
+        CircuitError: The model is not structured.
+        ValueError: The square would be too large.
+
+    Example:
+        >>> gradient = jax.grad(sq.networks.materialised_log_norm)(model)
     """
     model = model.to_dense()
     squared, recipe = _recipe(model.circuit)

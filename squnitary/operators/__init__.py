@@ -1,7 +1,6 @@
 """Ready-made operators, to add and multiply into a Hamiltonian, and those of other libraries."""
 
-from squnitary.operators.foreign import from_openfermion, from_qiskit
 from squnitary.operators.operator import Operator
-from squnitary.operators.particles import boson, fermion, pauli, spin
+from squnitary.operators.particles import boson, fermion, from_openfermion, from_qiskit, pauli, spin
 
 __all__ = ["Operator", "boson", "fermion", "from_openfermion", "from_qiskit", "pauli", "spin"]

@@ -21,6 +21,8 @@ from squnitary._compiler.parallel.rows import is_concrete
 MAX_TERM_PAIRS = 1 << 22  # in a product of two operators
 MAX_DENSE_ROWS = 1 << 14
 MAX_SPARSE_ENTRIES = 1 << 28  # rows × terms
+_NEGLIGIBLE = 1e-12  # beside the largest coefficient
+_ROUNDED_PHASE = 1e-7  # what single precision leaves in a real number
 _CANCELLED = 4 * np.finfo(float).eps
 # A matrix that is a multiple of an earlier one gives its factor to the coefficient, within these
 # bounds. Past them a long product of such factors would overflow.
@@ -71,7 +73,9 @@ class Operator(eqx.Module):
         self._sizes = tuple(map(len, total.matrices))
         self._coefficients = _stacked(list(total.coefficients.values()), ())
         size = max(self._sizes, default=1)
-        self._matrices = _stacked([_padded(each, size) for each in total.matrices], (size, size))
+        self._matrices = _stacked(
+            [_padded(matrix, size) for matrix in total.matrices], (size, size)
+        )
 
     @property
     def terms(self) -> list[tuple[Numbers, dict[int, Numbers]]]:
@@ -199,6 +203,31 @@ class Operator(eqx.Module):
     def _unpadded(self) -> list[Numbers]:
         return [self._matrices[number, :size, :size] for number, size in enumerate(self._sizes)]
 
+    def _is_real(self) -> bool:
+        """Whether the operator's matrix is real to rounding, even if its terms are not.
+
+        Then so is ⟨a|O|b⟩ for real product states a and b, and for random ones that is no accident.
+        Both lie near the first basis state. So ⟨a|b⟩ is near 1 on every variable and is divided
+        out, and a long string of signs neither grows nor fades.
+        """
+        rng = np.random.default_rng(0)
+        matrices = self._unpadded()
+
+        @cache
+        def states(variable: int, size: int) -> np.ndarray:
+            return np.eye(1, size) + rng.uniform(0.05, 0.1, (2, size))
+
+        values = np.array(self._coefficients, complex)
+        for term, factors in enumerate(self._terms):
+            for variable, number in factors:
+                a, b = states(variable, len(matrices[number]))
+                values[term] *= a @ matrices[number] @ b / (a @ b)
+        is_large = np.abs(self._coefficients) > _NEGLIGIBLE * np.abs(self._coefficients).max(
+            initial=0
+        )
+        imaginary = np.imag(values)[is_large & (np.abs(np.sin(np.angle(values))) > _ROUNDED_PHASE)]
+        return abs(imaginary.sum()) <= 1e-9 * np.abs(imaginary).sum()
+
     def _real_if_possible(self) -> tuple[Numbers, Numbers]:
         """The coefficients and the matrices, with a factor i moved out of each imaginary matrix.
 
@@ -210,7 +239,7 @@ class Operator(eqx.Module):
             matrices = np.asarray(matrices)
             is_imaginary = np.count_nonzero(np.real(matrices), axis=(1, 2)) == 0
             matrices = _real_if_it_is(np.where(is_imaginary[:, None, None], -1j, 1) * matrices)
-            powers = [sum(is_imaginary[number] for _, number in each) % 4 for each in self._terms]
+            powers = [sum(is_imaginary[number] for _, number in term) % 4 for term in self._terms]
             coefficients = coefficients * _real_if_it_is(np.array([1, 1j, -1, -1j])[powers])
         if is_concrete(coefficients):
             coefficients = _real_if_it_is(np.asarray(coefficients))

@@ -1,7 +1,11 @@
-"""Products of Pauli matrices, spins, bosons and fermions, written as text."""
+"""Ready-made operators of qubits, spins, bosons and fermions: from text, OpenFermion or Qiskit.
+
+Neither of those libraries is imported.
+"""
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +14,7 @@ from squnitary.operators.operator import Operator
 
 MAX_MODES = 1_000_000  # a fermion's sign takes a matrix on every lower mode
 
-PAULI: dict[str, np.ndarray] = {
+_PAULI: dict[str, np.ndarray] = {
     "I": np.eye(2),
     "X": np.array([[0.0, 1], [1, 0]]),
     "Y": np.array([[0, -1j], [1j, 0]]),
@@ -29,9 +33,12 @@ def pauli(text: str) -> Operator:
 
     Raises:
         ValueError: A word has another form.
+
+    Example:
+        >>> ising = -sum(pauli(f"Z{i} Z{i + 1}") for i in range(7))
     """
     words = _words(text, r"(?P<symbol>[IXYZ])(?P<variable>\d+)", "X0 Z3")
-    return Operator([(1, _multiplied((variable, PAULI[letter]) for variable, letter in words))])
+    return Operator([(1, _multiplied((variable, _PAULI[letter]) for variable, letter in words))])
 
 
 def spin(text: str, s: float = 0.5) -> Operator:
@@ -43,6 +50,9 @@ def spin(text: str, s: float = 0.5) -> Operator:
 
     Raises:
         ValueError: A word has another form, or s is not a positive multiple of 1/2.
+
+    Example:
+        >>> exchange = sum(spin(f"{axis}0 {axis}1", s=1) for axis in "XYZ")
     """
     if not (s > 0 and float(2 * s).is_integer()):
         raise ValueError(f"s must be a positive multiple of 1/2, not {s!r}.")
@@ -63,8 +73,11 @@ def boson(text: str, states: int) -> Operator:
 
     Raises:
         ValueError: A word has another form, or `states` is not a positive integer.
+
+    Example:
+        >>> number = boson("0^ 0", states=4)
     """
-    return Operator([(1, boson_matrices(_ladder(text), states))])
+    return Operator([(1, _boson_matrices(_ladder(text), states))])
 
 
 def fermion(text: str) -> Operator:
@@ -78,11 +91,68 @@ def fermion(text: str) -> Operator:
 
     Raises:
         ValueError: A word has another form, or a variable is past a million.
+
+    Example:
+        >>> hopping = fermion("0^ 1") + fermion("1^ 0")
     """
-    return Operator([(1, fermion_matrices(_ladder(text)))])
+    return Operator([(1, _fermion_matrices(_ladder(text)))])
 
 
-def boson_matrices(ladder: Ladder, states: int) -> Matrices:
+def from_openfermion(operator: Any, *, states: int | None = None) -> Operator:
+    """The operator of a `QubitOperator`, a `FermionOperator` or a `BosonOperator`.
+
+    Args:
+        operator: Its qubit or mode v becomes variable v. Fermions are as in `fermion`.
+        states: For bosons, as in `boson`.
+
+    Raises:
+        TypeError: It is of another kind.
+        ValueError: Bosons lack `states`, or a coefficient is a symbol.
+
+    Example:
+        >>> hopping = from_openfermion(openfermion.FermionOperator("0^ 1"))
+    """
+    kinds = {kind.__name__ for kind in type(operator).__mro__}
+    if not kinds & {"QubitOperator", "FermionOperator", "BosonOperator"}:
+        raise TypeError(
+            "Expected OpenFermion's QubitOperator, FermionOperator or BosonOperator, not a "
+            f"{type(operator).__name__}. openfermion.get_fermion_operator converts its others."
+        )
+    terms = []
+    for factors, coefficient in operator.terms.items():
+        if "QubitOperator" in kinds:
+            matrices = {qubit: _PAULI[letter] for qubit, letter in factors}
+        elif "FermionOperator" in kinds:
+            matrices = _fermion_matrices(factors)
+        else:
+            matrices = _boson_matrices(factors, states)  # pyright: ignore[reportArgumentType]
+        terms.append((coefficient, matrices))
+    return Operator(terms)
+
+
+def from_qiskit(operator: Any) -> Operator:
+    """The operator of a `SparsePauliOp`. Qubit v becomes variable v.
+
+    Qiskit writes qubit 0 last, so its own matrix has the variables in the opposite order.
+
+    Raises:
+        TypeError: It is of another kind.
+        ValueError: A coefficient is an unbound parameter.
+
+    Example:
+        >>> z0 = from_qiskit(SparsePauliOp("IZ"))
+    """
+    if not hasattr(operator, "paulis"):
+        raise TypeError(f"Expected Qiskit's SparsePauliOp, not a {type(operator).__name__}.")
+    terms = []
+    for label, coefficient in operator.to_list():
+        letters = enumerate(reversed(label))
+        terms.append((coefficient, {v: _PAULI[letter] for v, letter in letters if letter != "I"}))
+    return Operator(terms)
+
+
+def _boson_matrices(ladder: Ladder, states: int) -> Matrices:
+    """The product of the ladder operators on each mode, with b|n⟩ = √n |n − 1⟩."""
     states = require_integer("states", states)
     steps = list(ladder)
     down = np.diag(np.sqrt(np.arange(1, states + len(steps))), 1)  # with room to go up and return
@@ -90,19 +160,20 @@ def boson_matrices(ladder: Ladder, states: int) -> Matrices:
     return {mode: product[:states, :states] for mode, product in products.items()}
 
 
-def fermion_matrices(ladder: Ladder) -> Matrices:
+def _fermion_matrices(ladder: Ladder) -> Matrices:
+    """The product on each mode, by Jordan and Wigner's cⱼ = Z₀ … Zⱼ₋₁ σⱼ⁻."""
     steps = [(require_integer("A mode", mode, 0, MAX_MODES), creates) for mode, creates in ladder]
     modes = sorted({mode for mode, _ in steps})
     down = np.eye(2, k=1)
     factors = []
     for mode, creates in steps:
-        factors += [(lower, PAULI["Z"]) for lower in modes if lower < mode]
+        factors += [(lower, _PAULI["Z"]) for lower in modes if lower < mode]
         factors.append((mode, down.T if creates else down))
     matrices = _multiplied(factors)
     # Any other mode has one Z for each operator above it.
     for start, stop in zip([-1, *modes], modes, strict=False):
         if sum(mode >= stop for mode, _ in steps) % 2:
-            matrices |= dict.fromkeys(range(start + 1, stop), PAULI["Z"])
+            matrices |= dict.fromkeys(range(start + 1, stop), _PAULI["Z"])
     return matrices
 
 
@@ -119,7 +190,7 @@ def _ladder(text: str) -> Ladder:
 
 
 def _words(text: str, pattern: str, example: str) -> list[tuple[int, str]]:
-    """The variable and the symbol of each."""
+    """The variable and the symbol of each word of the text."""
     if not isinstance(text, str):
         raise TypeError(f"Expected text such as {example!r}, not {text!r}.")
     words = []

@@ -1,18 +1,26 @@
 """`minimize` for an operator's lowest states: by sweeps, and orthogonally to given states."""
 
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from squnitary._compiler.host.algebra import density_factors
+from squnitary._compiler.host.sweeps import Problem, Sweeper, cooled
+from squnitary._compiler.host.tree import Tree, aligned, binary
+from squnitary._compiler.parallel.rows import is_concrete
 from squnitary.circuit.sectors import binary_tree
-from squnitary.models import Model, Operator
-from squnitary.networks.overlaps import overlap
-from squnitary.networks.sweeps import Sweeper
+from squnitary.models import Model
+from squnitary.models.observables import Observable
+from squnitary.networks.algebra import network_of, to_model
+from squnitary.networks.growth import grow_to
+from squnitary.networks.measures import overlap, require_same_bases
+from squnitary.operators import Operator
 from squnitary.training.history import Epoch, History
 from squnitary.training.run import Callback
 from squnitary.training.scores import Score
@@ -23,6 +31,9 @@ Loss = Callable[[M], jax.Array]
 # A phase ends when a sweep gains less than this part of what the last cut to the widths cost.
 _ENOUGH = 0.1
 _ROUNDING = 1e-13  # of the energy
+_LEAST_COOLING_WIDTH = 16
+_SETTLED = 0.1  # the energy's standard deviation, as a part of that in a random state
+_USED = 1e-7  # the least Schmidt value of a unit that counts as used
 _ORTHOGONAL = 1e-8  # a fidelity at which the penalty is heavy enough
 _NOT_ORTHOGONAL = 1e-3  # and one that is no answer
 _PENALTY_ROUNDS = 4
@@ -43,7 +54,19 @@ def energy(model: object, operator: Operator) -> Loss:
             f"An Operator is a loss only for a Model or a Mixture, not a {type(model).__name__}. "
             "Pass a function that takes the expectation."
         )
+    _require_fitting_dtype(model, operator)
     return lambda trial: trial.expectation(operator).real
+
+
+def _require_fitting_dtype(model: object, operator: Operator) -> None:
+    """A real state sees only the real part of a Hamiltonian, whose lowest level is another."""
+    is_real = not any(map(np.iscomplexobj, jax.tree.leaves(model)))
+    if is_real and is_concrete(operator) and not (operator + operator.adjoint())._is_real():
+        raise ValueError(
+            "The operator has imaginary entries, so its lowest state is complex, but the model has "
+            'real weights. Compile it with dtype="complex64" or "complex128". For the best real '
+            "state, minimise the function lambda m: m.expectation(operator).real."
+        )
 
 
 def checked_states(model: object, states: Iterable[Model]) -> list[Model]:
@@ -55,6 +78,122 @@ def checked_states(model: object, states: Iterable[Model]) -> list[Model]:
     return listed
 
 
+class Report(NamedTuple):
+    """What a step of `Sweeps` says of its model, and needs to take the next. Fit for JSON."""
+
+    sweeps: int
+    energy: float
+    variance: float  # of the energy; zero for an eigenstate
+    objective: float  # the energy without its constant, plus the penalty on overlaps
+    expands: bool = True  # whether the next sweep tries spare units
+    cost_of_cut: float = 0.0  # by how much the last cut to the widths raised the objective
+    is_converged: bool = False
+
+
+class Sweeps:
+    """One sweep of local eigenproblems, as a step from a model and its `Report` to the next two.
+
+    The step is a function of those alone, so a run resumes exactly from them. It never raises the
+    objective, so the last model is the best. With charges the circuit changes from step to step.
+
+    The first step also cools a state of its own, and goes on from that if it is the lower. Steps
+    try spare units until that gains little, and then go on without them until that does too.
+
+    Args:
+        model: The start, for which `can_sweep` holds. Its widths are the caps.
+        operator: Its Hermitian part is the energy.
+        others: States on the same tree to stay orthogonal to.
+
+    Raises:
+        ValueError: The operator or one of the others does not fit the model.
+    """
+
+    def __init__(self, model: Model, operator: Operator, others: Sequence[Model]) -> None:
+        hermitian = Observable.of((operator + operator.adjoint()) / 2, [model.circuit])
+        terms, coefficients, matrices, constant = hermitian
+        _require_fitting_dtype(model, operator)
+        tree = network_of(model).canonical
+        for other in others:
+            require_same_bases(model.bases, other.bases)
+        avoided = [aligned(binary(network_of(other).canonical), tree) for other in others]
+        self._problem = Problem(
+            tree, terms, np.asarray(coefficients), np.asarray(matrices), avoided
+        )
+        self._model = model
+        self._widths = [rows for rows, _ in model.circuit.weight_shapes.values()]
+        self._constant = float(np.real(constant or 0))
+        self._rounding = max(_ROUNDING, float(np.finfo(model.dtype).eps) / 10) * self._problem.bound
+
+    def start(self) -> tuple[Model, Report]:
+        """The given model, and its report."""
+        sweeper = self._sweeper(self._problem.tree, np.random.default_rng(0))
+        return self._model, self._measured(sweeper, Report(0, 0, 0, 0))
+
+    def __call__(self, model: Model, last: Report) -> tuple[Model, Report]:
+        """Take a step. Raises a ValueError if the run ends without an orthogonal state."""
+        # Each start, and each level of a degenerate spectrum, gets random numbers of its own.
+        fingerprint = zlib.crc32(b"".join(np.asarray(stack).tobytes() for stack in model.weights))
+        rng = np.random.default_rng([fingerprint, last.sweeps, len(self._problem.others)])
+        sweeper = self._sweeper(self._as_tree(model), rng)
+        if not last.sweeps:
+            sweeper = self._better_start(sweeper, last, rng)
+        sweeper.sweep(last.expands)
+        report = last._replace(sweeps=last.sweeps + 1)
+        if last.expands:
+            wide = sweeper.objective()
+            sweeper.narrow()
+            report = report._replace(cost_of_cut=sweeper.objective() - wide)
+        gain = last.objective - sweeper.objective()
+        if gain <= max(_ENOUGH * report.cost_of_cut, self._rounding):
+            report = report._replace(expands=False, is_converged=not last.expands)
+        if report.is_converged:
+            _require_orthogonal(sweeper.fidelity())
+        if gain <= 0:
+            return model, report
+        tree = sweeper.tree()
+        model = to_model(tree, model.dtype)
+        if list(map(len, tree.tensors)) != self._widths:  # some units were of no use
+            widths = dict(zip(model.circuit.weight_shapes, self._widths, strict=True))
+            model = grow_to(model, widths, rng)
+        return model, self._measured(sweeper, report)
+
+    def _better_start(self, given: Sweeper, report: Report, rng: np.random.Generator) -> Sweeper:
+        """The given state or a cooled one, whichever is lower.
+
+        Nothing is cooled for a state that has settled and uses as many units as cooling has. That
+        is the result of an earlier run, to be refined at a larger width.
+        """
+        width = max(_LEAST_COOLING_WIDTH, max(self._widths) // 2)
+        if (
+            report.variance < (_SETTLED * self._problem.spread) ** 2
+            and given.fidelity() < _ORTHOGONAL
+        ):
+            factors = density_factors(given.tree()).values()
+            if any((np.linalg.norm(factor, axis=0) > _USED).sum() >= width for factor in factors):
+                return given
+        rival = self._sweeper(cooled(self._problem, width, rng), rng)
+        return min(given, rival, key=Sweeper.objective)
+
+    def _as_tree(self, model: Model) -> Tree:
+        """The weights as they are, on the problem's nodes. This is far quicker than a `Network`."""
+        tree = self._problem.tree
+        weights = [weight for _, weight in sorted(model.layer_weights().items())]
+        tensors = []
+        for weight, (like, children, _) in zip(weights, tree.nodes, strict=True):
+            widths = [len(weights[child]) for child in children] or [-1]
+            tensors.append(weight.astype(like.dtype).reshape(len(weight), *widths))
+        return tree.with_tensors(tensors)
+
+    def _sweeper(self, tree: Tree, rng: np.random.Generator) -> Sweeper:
+        return Sweeper(self._problem, tree, self._widths, rng)
+
+    def _measured(self, sweeper: Sweeper, report: Report) -> Report:
+        energy = self._constant + sweeper.energy()
+        return report._replace(
+            energy=energy, variance=sweeper.variance(), objective=sweeper.objective()
+        )
+
+
 def by_sweeps(
     model: M,
     operator: Operator,
@@ -63,44 +202,22 @@ def by_sweeps(
     progress: bool,
     callback: Callback | None,
 ) -> tuple[M, History]:
-    """Sweep with spare units until that gains little, and then without them."""
+    """Take steps of `Sweeps` until they have converged."""
     began = time.monotonic(), time.process_time()
     history = History("given")
-
-    def record(sweeper: Sweeper) -> None:
-        times = time.monotonic() - began[0], time.process_time() - began[1]
-        score = Score(float(sweeper.energy()), rows=1, values=1, impossible=0, is_likelihood=False)
-        history.epochs.append(Epoch(len(history.epochs), score, None, 0, *times))
-
-    sweeper = Sweeper(model, operator, others)
-    best = sweeper.narrowed()
-    record(best)
-    rounding = max(_ROUNDING, float(np.finfo(model.dtype).eps) / 10)
-    expands = True
-    cost_of_cut = 0.0
+    step = Sweeps(model, operator, others)
+    model, report = step.start()
     with tqdm(unit="sweep", disable=not progress) as bar:
-        for number in range(1, most_sweeps + 1):
-            before = sweeper.objective()
-            sweeper.sweep(expands)
-            narrow = sweeper.narrowed()
-            record(narrow)
-            if narrow.objective() < best.objective():
-                best = narrow
-                history.best_epoch = number
-            bar.set_postfix_str(f"energy: {history.train[-1]:.12g}", refresh=False)
+        while True:
+            times = time.monotonic() - began[0], time.process_time() - began[1]
+            score = Score(report.energy, rows=1, values=1, impossible=0, is_likelihood=False)
+            history.record(Epoch(report.sweeps, score, None, 0, *times))
+            is_stopped = report.sweeps and callback is not None and callback(model, history)
+            if is_stopped or report.is_converged or report.sweeps == most_sweeps:
+                return model, history
+            model, report = step(model, report)
+            bar.set_postfix_str(f"energy: {report.energy:.12g}", refresh=False)
             bar.update()
-            if callback is not None and callback(narrow.model(), history):
-                break
-            if expands:
-                cost_of_cut = narrow.objective() - sweeper.objective()
-            enough = _ENOUGH * cost_of_cut
-            if before - sweeper.objective() <= max(enough, rounding * sweeper.scale):
-                if not expands:
-                    _require_orthogonal(best.fidelity())
-                    break
-                expands = False
-                sweeper = best.narrowed()
-    return best.model(), history
 
 
 def with_penalty(

@@ -7,6 +7,7 @@ from hypothesis import given
 from structured import free_model, normalised, odd_circuit, state, unitary_model
 
 import squnitary as sq
+from squnitary._compiler.host.canonical import Network
 from squnitary.circuit import Circuit, CircuitError, Hadamard, Input, Kronecker, Sum
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -93,4 +94,4 @@ def test_a_form_too_large_for_memory_is_refused_before_any_work():
         graph, sq.Categorical(64), width=400, product="hadamard", unitary=False
     )
     with pytest.raises(ValueError, match="would hold [0-9,]+ numbers"):
-        sq.networks.canonical.Network(circuit, {})
+        Network(circuit, {})

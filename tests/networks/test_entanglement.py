@@ -113,8 +113,8 @@ def test_classes_that_agree_count_beside_far_larger_cross_terms():
 
 
 def test_an_overlap_names_the_first_difference_between_two_models():
-    tree = unitary_model(sq.regions.balanced_tree(4), sq.Categorical(2), width=2)
+    tree = unitary_model(sq.regions.from_nested(((0, 2), (1, 3))), sq.Categorical(2), width=2)
     other = unitary_model(sq.regions.chain(4), sq.Fourier(2), width=2)
-    for a, message in [(tree, "region over variables 2-3"), (w(5), "5 and 4"), (other, "Fourier")]:
+    for a, message in [(tree, "region over variables 0, 2"), (w(5), "5 and 4"), (other, "Fourier")]:
         with pytest.raises(ValueError, match=message):
             overlap(a, w(4))

@@ -79,6 +79,6 @@ def test_a_ring_is_refused_and_the_array_functions_point_here():
 def test_quimb_is_optional(monkeypatch):
     for name in ("quimb", "quimb.tensor"):
         monkeypatch.setitem(sys.modules, name, None)
-    importlib.reload(sq.networks.quimb)
+    importlib.reload(sq.networks.exchange)
     with pytest.raises(ImportError, match=r"squnitary\[quimb\]"):
         to_quimb(sq.networks.from_mps([np.ones((1, 2, 1))]))

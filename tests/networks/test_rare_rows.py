@@ -7,8 +7,8 @@ import pytest
 from scipy.special import logsumexp
 
 import squnitary as sq
+from squnitary._compiler.host.tree import Node, Tree, to_circuit
 from squnitary.networks.conditioning import conditioned
-from squnitary.networks.tree import Node, Tree, to_circuit
 
 HEADS = np.array([0.01, 0.99])  # in each of two classes
 COINS = 48

@@ -38,17 +38,17 @@ def hubbard(sites, repulsion, potential=0.0):
 @settings(max_examples=12)
 @given(graphs.trees(5), graphs.seeds, st.sampled_from(["complex128", "float64"]))
 def test_any_operator_on_any_tree(graph, seed, dtype):
-    """It is complex and not Hermitian, so what counts is its Hermitian, or symmetric, part."""
+    """It is not Hermitian, so what counts is its Hermitian part."""
     rng = np.random.default_rng(seed)
     sizes = rng.integers(2, 4, graph.num_variables).tolist()
     choices = [dense.random_matrix(rng, size, (2,)) for size in sizes]
+    choices = [pair.real if dtype == "float64" else pair for pair in choices]
     terms = [(0.5, {})]
     for _ in range(15):
         variables = rng.permutation(len(sizes))[: rng.integers(1, 4)]
         terms.append((rng.normal(), {v: choices[v][rng.integers(2)] for v in variables}))
     matrix = dense.matrix(terms, sizes)
     matrix = (matrix + matrix.conj().T) / 2
-    matrix = matrix.real if dtype == "float64" else matrix
     bases = list(map(sq.Categorical, sizes))
     model = sq.compile(graph, bases, width=9, dtype=dtype, key=jax.random.key(seed))
     states, energies = levels(model, sq.Operator(terms), 2)
