@@ -4,8 +4,7 @@ from squnitary.bases.base import Basis, Continuous, Discrete, check_orthonormal
 from squnitary.bases.categorical import Categorical
 from squnitary.bases.cosine import Cosine
 from squnitary.bases.fourier import Fourier
-from squnitary.bases.hermite import Hermite
-from squnitary.bases.legendre import Legendre
+from squnitary.bases.polynomials import Hermite, Legendre
 
 # By the names that configurations give them. A class's dataclass fields are its arguments.
 BUILT_IN = {

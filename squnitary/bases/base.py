@@ -18,6 +18,18 @@ class Basis(ABC):
     """`size` orthonormal functions φ of one variable.
 
     To add a basis, subclass `Discrete` or `Continuous` as a frozen dataclass with `functions`.
+
+    Example:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Signs(sq.bases.Discrete):
+        ...     states = 2
+        ...     size = 2
+        ...
+        ...     def functions(self, x):
+        ...         return (1 - 2 * x[..., None] * np.arange(2)) / np.sqrt(2)
+        >>> sq.bases.check_orthonormal(Signs()) < 1e-12
+        True
     """
 
     size: int
@@ -39,7 +51,10 @@ class Basis(ABC):
 
 
 class Discrete(Basis):
-    """A basis over the values 0, 1, …, states − 1."""
+    """A basis over the values 0, 1, …, states − 1. Its quadrature is the sum over them.
+
+    A subclass gives `states`, `size` and `functions`. `Basis` has an example.
+    """
 
     states: int
 
@@ -48,7 +63,11 @@ class Discrete(Basis):
 
 
 class Continuous(Basis):
-    """A basis over the interval from `low` to `high`. The density is zero outside it."""
+    """A basis over the interval from `low` to `high`. The density is zero outside it.
+
+    A subclass gives `low`, `high`, `size` and `functions`. Its quadrature is a Gauss-Legendre rule
+    on each panel between its `edges`.
+    """
 
     low: float
     high: float
@@ -98,6 +117,10 @@ def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
     Raises:
         ValueError: An entry is above `tolerance`, `functions` returns the wrong shape, or an
             unbounded basis lacks its own `edges`.
+
+    Example:
+        >>> sq.bases.check_orthonormal(sq.Hermite(16)) < 1e-12
+        True
     """
     with np.errstate(invalid="ignore"):
         nodes, weights = basis.quadrature()
@@ -120,10 +143,10 @@ def check_orthonormal(basis: Basis, tolerance: float = 1e-9) -> float:
     return float(error[i, j])
 
 
-def require_count(basis: Basis, name: str) -> None:
-    """Check that a frozen basis's field `name` is a positive integer, and store it as an int."""
-    count = require_integer(f"{type(basis).__name__}'s {name}", getattr(basis, name))
-    object.__setattr__(basis, name, count)
+def require_count(instance: object, name: str) -> None:
+    """Check that a frozen dataclass's field `name` is a positive integer, and make it an int."""
+    count = require_integer(f"{type(instance).__name__}'s {name}", getattr(instance, name))
+    object.__setattr__(instance, name, count)
 
 
 def require_interval(basis: Continuous) -> None:

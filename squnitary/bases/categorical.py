@@ -14,6 +14,11 @@ class Categorical(Discrete):
 
     Raises:
         ValueError: `states` is not a positive integer.
+
+    Example:
+        >>> sq.Categorical(3).functions(np.array([2, 0]))
+        array([[0., 0., 1.],
+               [1., 0., 0.]])
     """
 
     states: int

@@ -23,6 +23,10 @@ class Cosine(Discrete):
     Raises:
         ValueError: A count is not a positive integer, `size` is above `states`, or `masses` is not
             one positive number per value.
+
+    Example:
+        >>> sq.Cosine(256, 16).functions(np.array([0, 255])).shape
+        (2, 16)
     """
 
     states: int

@@ -20,6 +20,10 @@ class Fourier(Continuous):
 
     Raises:
         ValueError: `size` is not a positive integer, or the interval is empty or unbounded.
+
+    Example:
+        >>> sq.Fourier(3).functions(np.array([0.125])).round(6)
+        array([[1., 1., 1.]])
     """
 
     size: int

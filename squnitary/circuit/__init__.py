@@ -1,4 +1,11 @@
-"""The circuit IR, its builder and its checks. Nothing here imports JAX."""
+"""The circuit IR, its builder and its checks. Nothing here imports JAX.
+
+ir.py, products.py   the layers and the circuit
+build.py             from a region graph to a circuit
+properties.py        `check`, whose result is in report.py
+charges.py           gives a circuit conserved charges
+square.py            from a circuit for ψ to one for |ψ|²
+"""
 
 from squnitary.circuit.build import build
 from squnitary.circuit.ir import Circuit, Input, Sum

@@ -1,20 +1,30 @@
-"""From a region graph to a circuit."""
+"""From a region graph to a circuit.
+
+The graph is made binary and, for unitary weights, unshared. Each region then gets the largest width
+that the caps and the conditions U1 and U3 allow, and becomes its layers.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from squnitary._checks import require_choice, require_integer
 from squnitary.bases import Basis
 from squnitary.circuit.ir import Circuit, Input, Layer, Sum, require_kind
 from squnitary.circuit.products import ProductKind, product_kind
 from squnitary.layers import SumKind
-from squnitary.regions.binarize import binarize
 from squnitary.regions.graph import Leaf, RegionGraph
-from squnitary.regions.unshare import unshare_all, unshare_witnesses
+from squnitary.regions.scopes import union
+from squnitary.regions.trees import binarize
+from squnitary.regions.unshare import unshare
 
 MAX_WIDTH = 1_000_000
+# So few variables with one unit are no surprise: the listing of a toy circuit shows them all.
+_MAX_VARIABLES_CUT_OFF = 8
 
-_UNSHARE = {"all": unshare_all, "one": unshare_witnesses}
+_GOALS = {"all": "U4", "one": "U2"}
+
+Value = TypeVar("Value")
 
 
 def build(
@@ -53,42 +63,57 @@ def build(
 
     Raises:
         TypeError: `graph` is not a region graph, or `inputs` holds something other than bases.
-        ValueError: An option is invalid, or unsharing needs more input layers over a variable than
-            its basis has functions.
+        ValueError: An option is invalid. Or unsharing needs more input layers over a variable than
+            its basis has functions. Or unitarity would narrow the layers over most variables to
+            one unit, which would leave them all but independent.
+
+    Example:
+        >>> circuit = sq.circuit.build(sq.regions.chain(3), sq.Categorical(2), width=6)
+        >>> circuit.widths  # the first sum is narrowed to its 4 inputs
+        (2, 2, 4, 4, 2, 8, 1)
     """
     if not isinstance(graph, RegionGraph):
         raise TypeError(
             f"Expected a RegionGraph, not {type(graph).__name__}. Make one with sq.regions."
         )
     kind = product_kind(product)
-    require_choice("witnesses", witnesses, _UNSHARE)
+    require_choice("witnesses", witnesses, _GOALS)
     bases = _bases(inputs, graph.num_variables)
-    caps = _caps_by_height(width)
-    input_caps = _input_caps(caps[0] if input_width is None else input_width, len(bases))
+    caps = [require_integer("width", cap, most=MAX_WIDTH) for cap in _listed(width, 1)]
+    if not caps:
+        raise ValueError("width is empty. Give an integer, or one for each height.")
+    given = _per_variable(
+        "input_width", caps[0] if input_width is None else input_width, len(bases)
+    )
+    input_caps = [require_integer("input_width", cap, most=MAX_WIDTH) for cap in given]
     if sums is not None:
         require_kind(sums)
         caps = [sums.unitary_width(cap) for cap in caps] if unitary else caps
     graph = binarize(graph)
+    if unitary:
+        input_caps = [min(cap, basis.size) for cap, basis in zip(input_caps, bases, strict=True)]
     if unitary and not graph.is_tree:
-        graph = _UNSHARE[witnesses](graph, [basis.size for basis in bases])
-    widths = [
+        graph = unshare(graph, [basis.size for basis in bases], _GOALS[witnesses])
+    wanted = [
         caps[min(height, len(caps)) - 1] if height else input_caps[region.variables[0]]
         for region, height in zip(graph.regions, graph.heights, strict=True)
     ]
-    widths[-1] = 1
-    if unitary:
-        _divide_bases(graph, widths, bases)
+    wanted[-1] = 1
+    widths = _divide_bases(graph, wanted, bases) if unitary else wanted.copy()
     while _narrow(graph, widths, kind, unitary):
         pass
+    if unitary and 1 in widths[:-1]:
+        _require_interaction(graph, widths, wanted)
     return Circuit(_layers(graph, widths, kind, sums), bases)
 
 
-def _divide_bases(graph: RegionGraph, widths: list[int], bases: Sequence[Basis]) -> None:
-    """Narrow each leaf, in place, to an equal part of its variable's basis (U1)."""
+def _divide_bases(graph: RegionGraph, wanted: list[int], bases: Sequence[Basis]) -> list[int]:
+    """The widths, with each leaf narrowed to an equal part of its variable's basis (U1)."""
     copies = Counter(variable for region in graph.regions for variable in region.variables)
-    for index, region in enumerate(graph.regions):
-        for variable in region.variables:
-            widths[index] = min(widths[index], bases[variable].size // copies[variable])
+    return [
+        min([width, *(bases[v].size // copies[v] for v in region.variables)])
+        for region, width in zip(graph.regions, wanted, strict=True)
+    ]
 
 
 def _narrow(graph: RegionGraph, widths: list[int], product: ProductKind, unitary: bool) -> bool:
@@ -108,6 +133,27 @@ def _narrow(graph: RegionGraph, widths: list[int], product: ProductKind, unitary
         if unitary and columns:
             widths[index] = min(widths[index], columns)
     return narrowed_a_part
+
+
+def _require_interaction(graph: RegionGraph, widths: list[int], wanted: list[int]) -> None:
+    """Refuse widths that cut most variables off from the rest, unless the caps ask for that.
+
+    A region with one unit is a common factor of all that reads it. Its variables then depend on the
+    others only through the few branches of the sums above.
+    """
+    could_be_wider: list[bool] = []  # by its cap and by what is below it
+    for parts, cap in zip(graph.parts, wanted, strict=True):
+        could_be_wider.append(cap > 1 and (not parts or any(could_be_wider[i] for i in parts)))
+    narrowed = [i for i, width in enumerate(widths) if width == 1 and could_be_wider[i]]
+    count = union(graph.scopes.spans[i] for i in narrowed).size
+    if count > max(graph.num_variables / 2, _MAX_VARIABLES_CUT_OFF):
+        raise ValueError(
+            f"Unitary weights would leave {count:,} of {graph.num_variables:,} variables below "
+            "layers of width 1, so the model could learn little more than independent variables. "
+            "A variable's input layers divide its basis between them (U1), and a Hadamard product "
+            'narrows its inputs to the narrowest. Use witnesses="one" with product="kronecker", '
+            "a tree such as quad_tree, or a larger basis. input_width=1 builds it anyway."
+        )
 
 
 def _layers(
@@ -133,33 +179,24 @@ def _layers(
 def _bases(inputs: Basis | Sequence[Basis], variables: int) -> list[Basis]:
     if isinstance(inputs, str) or not isinstance(inputs, Basis | Iterable):
         raise TypeError(f"inputs must be a basis such as Categorical(2), not {inputs!r}.")
-    bases = [inputs] * variables if isinstance(inputs, Basis) else list(inputs)
-    if len(bases) != variables:
-        raise ValueError(
-            f"The region graph has {variables} variables but inputs has {len(bases)} bases. "
-            "Give one basis, or one for each variable."
-        )
+    bases = _per_variable("inputs", inputs, variables)
     for variable, basis in enumerate(bases):
         if not isinstance(basis, Basis):
             raise TypeError(f"inputs[{variable}] is {basis!r}, not a basis.")
     return bases
 
 
-def _caps_by_height(width: int | Sequence[int]) -> list[int]:
-    """The largest width at each height, from the sums just above the inputs up."""
-    listed = [width] if isinstance(width, str) or not isinstance(width, Iterable) else list(width)
-    if not listed:
-        raise ValueError("width is empty. Give an integer, or one for each height.")
-    return [require_integer("width", cap, most=MAX_WIDTH) for cap in listed]
-
-
-def _input_caps(input_width: int | Sequence[int], variables: int) -> list[int]:
-    if isinstance(input_width, str) or not isinstance(input_width, Iterable):
-        return [require_integer("input_width", input_width, most=MAX_WIDTH)] * variables
-    caps = [require_integer("input_width", cap, most=MAX_WIDTH) for cap in input_width]
-    if len(caps) != variables:
+def _per_variable(name: str, given: Value | Sequence[Value], variables: int) -> list[Value]:
+    values = _listed(given, variables)
+    if len(values) != variables:
         raise ValueError(
-            f"The region graph has {variables} variables but input_width has {len(caps)} entries. "
-            "Give one integer, or one for each variable."
+            f"The region graph has {variables} variables but {name} has {len(values)} entries. "
+            "Give one for all, or one for each variable."
         )
-    return caps
+    return values
+
+
+def _listed(given: Value | Sequence[Value], count: int) -> list[Value]:
+    """The values that were given, or `count` copies of a single one."""
+    is_single = isinstance(given, str | Basis) or not isinstance(given, Iterable)
+    return [given] * count if is_single else list(given)  # pyright: ignore

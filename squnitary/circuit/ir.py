@@ -1,22 +1,33 @@
-"""The circuit IR: plain, frozen data with no weights in it."""
+"""The circuit IR: plain, frozen data with no weights in it.
+
+A circuit is a list of layers, each a vector of functions of some variables. An input layer mixes
+the basis functions of one variable, a product layer multiplies layers (see products.py), and a sum
+layer mixes the units of layers. The last layer has one unit, the amplitude ψ.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import Any
+from itertools import cycle
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from squnitary._checks import is_integer, require_integer
 from squnitary.bases import Basis
-from squnitary.circuit.charges import MAX_CHARGE, Charges
-from squnitary.circuit.products import PRODUCTS, Product
+from squnitary.circuit.products import KRONECKER, PRODUCTS, Product
 from squnitary.circuit.products import Hadamard as Hadamard  # FORWARD
 from squnitary.circuit.products import Kronecker as Kronecker  # FORWARD
 from squnitary.layers import Blocks, SumKind
-from squnitary.regions.scopes import Scopes, describe
-from squnitary.regions.text import counted, joined, listing
+from squnitary.regions.diagram import BLUE, GREEN, ORANGE, Diagram, Node
+from squnitary.regions.scopes import Scopes, depth_first
+from squnitary.regions.text import counted, describe, joined, listing
+
+Charge = tuple[int, ...]  # one integer for each conserved quantity
+StateCharges = tuple[tuple[Charge, ...], ...]  # by variable and state
+
+MAX_CHARGE = 2**31
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,10 @@ class Input:
     Args:
         variable: The variable's number, which also picks its basis φ from the circuit's.
         width: The number of outputs.
+
+    Example:
+        >>> Input(variable=3, width=2).inputs
+        ()
     """
 
     variable: int
@@ -45,6 +60,10 @@ class Sum:
         inputs: The positions of the earlier layers ℓᵢ.
         width: The number of outputs.
         kind: From `sq.layers`, for a sum with one input. W is then a function of smaller weights.
+
+    Example:
+        >>> Sum([4, 5], width=2)
+        Sum(inputs=(4, 5), width=2)
     """
 
     inputs: tuple[int, ...]
@@ -64,6 +83,20 @@ Layer = Input | Product | Sum
 _LAYER_CLASSES = {Input, Sum, *(type(kind.layer(())) for kind in PRODUCTS.values())}
 
 
+@dataclass(frozen=True)
+class Charges:
+    """The conserved charges of a circuit. charges.py explains them, and chooses them.
+
+    Attributes:
+        states: By variable, the charge of each state.
+        units: By layer, the charge of each unit. A product has none here, as they follow from
+            those of its inputs.
+    """
+
+    states: StateCharges
+    units: tuple[tuple[Charge, ...], ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit:
     """Layers that name their inputs by position, inputs first and the root last.
@@ -81,6 +114,12 @@ class Circuit:
             variable lacks a basis or an input layer.
         TypeError: Something else stands in place of a layer or a basis. So does a subclass of a
             layer, which the compiler would take for its base class.
+
+    Example:
+        >>> layers = [Input(0, 2), Input(1, 3), sq.circuit.Kronecker((0, 1)), Sum((2,), 1)]
+        >>> circuit = Circuit(layers, [sq.Categorical(4), sq.Legendre(5)])
+        >>> circuit.widths, circuit.weight_shapes
+        ((2, 3, 6, 1), {0: (2, 4), 1: (3, 5), 3: (1, 6)})
     """
 
     layers: tuple[Layer, ...]
@@ -124,7 +163,7 @@ class Circuit:
             if isinstance(layer, Input):
                 shapes[index] = (layer.width, self.bases[layer.variable].size)
             elif isinstance(layer, Sum):
-                shapes[index] = (layer.width, sum(self.widths[i] for i in layer.inputs))
+                shapes[index] = (layer.width, sum(self.input_widths(index)))
         return shapes
 
     @cached_property
@@ -159,7 +198,7 @@ class Circuit:
     def stored_shapes(self, layer: int) -> list[tuple[int, ...]]:
         """Of the arrays that an input or a sum layer has: its matrix, or else its blocks."""
         if layer in self.blocks:
-            return [each.shape for each in self.blocks[layer]]
+            return [blocks.shape for blocks in self.blocks[layer]]
         return [self.weight_shapes[layer]]
 
     @cached_property
@@ -174,26 +213,27 @@ class Circuit:
     @cached_property
     def num_parameters(self) -> int:
         """Entries in all weights. A complex entry counts once."""
-        return sum(
-            math.prod(shape) for layer in self.weight_shapes for shape in self.stored_shapes(layer)
-        )
+        return sum(math.prod(shape) for i in self.weight_shapes for shape in self.stored_shapes(i))
 
     @cached_property
     def unit_charges(self) -> tuple[np.ndarray, ...]:
         """For each layer the charges of its units, (width, charges). Empty without a total."""
         charges: list[np.ndarray] = []
-        for layer, units in zip(
-            self.layers, self.charges.units if self.charges else (), strict=False
-        ):
-            below = [charges[i] for i in layer.inputs]
-            if isinstance(layer, Input | Sum):
-                charges.append(np.array(units))
-            else:
+        for index, units in enumerate(self.charges.units if self.charges else ()):
+            layer = self.layers[index]
+            if isinstance(layer, Product):
+                below = [charges[i] for i in layer.inputs]
                 charges.append(reduce(partial(layer.product.combine, np.add), below))
+            else:
+                charges.append(np.array(units))
         return tuple(charges)
 
     def column_charges(self, layer: int) -> np.ndarray:
-        """The charges of what an input or a sum layer reads, (columns, charges)."""
+        """The charges of what an input or a sum layer reads, (columns, charges).
+
+        Raises:
+            ValueError: The circuit has no charges.
+        """
         if self.charges is None:
             raise ValueError("The circuit has no charges. sq.compile gives it some, with a total.")
         reader = self.layers[layer]
@@ -209,19 +249,13 @@ class Circuit:
 
     def reach(self, layer: int) -> set[int]:
         """The layer and all layers below it."""
-        seen = {layer}
-        pending = [layer]
-        while pending:
-            new = set(self.layers[pending.pop()].inputs) - seen
-            seen |= new
-            pending.extend(new)
-        return seen
+        return set(depth_first([earlier.inputs for earlier in self.layers[: layer + 1]]))
 
     @cached_property
     def scopes(self) -> Scopes:
         """The scopes of all layers, in a compact form."""
-        own = [(layer.variable,) if isinstance(layer, Input) else () for layer in self.layers]
-        return Scopes([layer.inputs for layer in self.layers], own)
+        variables = [(layer.variable,) if isinstance(layer, Input) else () for layer in self.layers]
+        return Scopes([layer.inputs for layer in self.layers], variables)
 
     def scope(self, layer: int) -> tuple[int, ...]:
         """The variables that a layer depends on, sorted."""
@@ -236,12 +270,10 @@ class Circuit:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Circuit)
-            and self._hash == other._hash
-            and (self.layers, self.bases) == (other.layers, other.bases)
-            and self.charges == other.charges
-        )
+        if not isinstance(other, Circuit) or self._hash != other._hash:
+            return False
+        # Tuples compare their items by identity first, so a circuit quickly equals itself.
+        return (self.layers, self.bases, self.charges) == (other.layers, other.bases, other.charges)
 
     def __repr__(self) -> str:
         return (
@@ -252,34 +284,54 @@ class Circuit:
     def __str__(self) -> str:
         return listing(repr(self), len(self.layers), self.describe)
 
-    def _repr_svg_(self) -> str:
-        from squnitary.draw import circuit_svg
-
-        return circuit_svg(self)
-
     def describe(self, index: int) -> str:
         """One layer as a line of text."""
         layer = self.layers[index]
+        reads = joined(", ", layer.inputs)
         if isinstance(layer, Input):
             reads = repr(self.bases[layer.variable])
-        else:
-            reads = joined(", ", [str(i) for i in layer.inputs])
         call = f"{index:>4} = {type(layer).__name__.lower()} {reads}"
         shape = self.weight_shapes.get(index)
         weight = f"weight {shape[0]}×{shape[1]}" if shape else ""
         if isinstance(layer, Sum) and layer.kind is not None:
             weight += f" {layer.kind!r}"
-        return (
-            f"{call:<40} width {self.widths[index]:<5} {weight:<16} {describe(self.scope(index))}"
-        )
+        scope = describe(self.scope(index))
+        return f"{call:<40} width {self.widths[index]:<5} {weight:<16} {scope}"
+
+    def _repr_svg_(self) -> str:
+        return self._diagram().svg()
+
+    def _diagram(self) -> Diagram:
+        """The picture that notebooks show, with its layers coloured by kind."""
+        nodes = [
+            Node(layer.inputs, self.scopes.spans[i].size, type(layer).__name__.lower(), i)
+            for i, layer in enumerate(self.layers)
+        ]
+        products = dict(zip(PRODUCTS, cycle([ORANGE, "#f3c0d3"])))
+        return Diagram(self, nodes, {"sum": BLUE, **products, "input": GREEN})
+
+    def _labels(self, index: int) -> list[str]:
+        """What a picture may write on a layer, from the longest to the shortest."""
+        layer = self.layers[index]
+        width = self.widths[index]
+        if isinstance(layer, Input):
+            name = f"x{layer.variable}"
+            return [f"#{index}\n{name}: {width}", f"#{index}\n{name}", name, name[1:]]
+        symbol = layer.product.symbol if isinstance(layer, Product) else "Σ"
+        note = f"over {describe(self.scope(index))}"
+        if isinstance(layer, Sum) and len(layer.inputs) > 1:
+            witnesses = self.scopes.witnesses(index)
+            listed = self.scopes.describe(witnesses).partition(" ")[2] if witnesses.size else "none"
+            note = f"witnesses: {'all' if witnesses == self.scopes.spans[index] else listed}"
+        name = f"{symbol} {width}"
+        return [f"#{index} {name}\n{note}", f"#{index}\n{name}", f"#{index}\n{symbol}", symbol]
 
 
-def outer_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Every sum of an entry of a and an entry of b, along the first axis in Kronecker order."""
-    return (a[:, None] + b).reshape(-1, *a.shape[1:])
+def outer_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:  # FORWARD: KRONECKER.combine(np.add, ·)
+    return KRONECKER.combine(np.add, a, b)
 
 
-def require_weight_shapes(circuit: Circuit, weights: Mapping[int, Any]) -> None:
+def require_weight_shapes(circuit: Circuit, weights: Mapping[int, ArrayLike]) -> None:
     """Raise a ValueError unless each input and sum layer has a weight of its shape."""
     for index, shape in circuit.weight_shapes.items():
         weight = weights.get(index)
@@ -290,9 +342,7 @@ def require_weight_shapes(circuit: Circuit, weights: Mapping[int, Any]) -> None:
                     f"Layer {index} has a kind, so it needs a tuple of arrays of the shapes "
                     f"{shapes}. circuit.to_dense() takes a matrix."
                 )
-            continue
-        given = np.shape(weights[index]) if index in weights else "none"
-        if given != shape:
+        elif (given := "none" if weight is None else np.shape(weight)) != shape:
             raise ValueError(f"Layer {index} needs a weight of shape {shape}, but has {given}.")
 
 
@@ -305,6 +355,7 @@ def require_kind(kind: object) -> None:
 
 
 def _validate(circuit: Circuit) -> None:
+    """Each step may rely on those before it: widths need layers that read earlier ones."""
     if not circuit.layers:
         raise ValueError("A circuit needs at least one layer.")
     for variable, basis in enumerate(circuit.bases):
@@ -322,8 +373,7 @@ def _validate(circuit: Circuit) -> None:
             f"The root, layer {circuit.root}, has width {circuit.widths[-1]}. "
             "End the circuit with a sum of width 1."
         )
-    unused = set(range(circuit.root)) - circuit.reach(circuit.root)
-    if unused:
+    if unused := set(range(circuit.root)) - circuit.reach(circuit.root):
         raise ValueError(f"Layer {min(unused)} does not feed the root. Use it or remove it.")
     for variable, layers in enumerate(circuit.input_layers):
         if not layers:
@@ -337,26 +387,25 @@ def _validate(circuit: Circuit) -> None:
 def _validate_blocks(index: int, weights: tuple[Blocks, ...]) -> None:
     if not weights:
         raise ValueError(f"Layer {index}'s kind has no weights for a sum of its size. Remove it.")
-    for each in weights:
-        if not isinstance(each, Blocks):
-            raise TypeError(f"Layer {index}'s kind lists {each!r}, not an sq.layers.Blocks.")
-        for length in each.shape:
-            require_integer(f"Each length of layer {index}'s {each}", length)
+    for blocks in weights:
+        if not isinstance(blocks, Blocks):
+            raise TypeError(f"Layer {index}'s kind lists {blocks!r}, not an sq.layers.Blocks.")
+        for length in blocks.shape:
+            require_integer(f"Each length of layer {index}'s {blocks}", length)
 
 
 def _validate_charges(circuit: Circuit, charges: Charges) -> None:
     if circuit.blocks:
         raise ValueError("Charges need dense sums. Leave out either the total or the kind of sum.")
-    widths = [layer.width if isinstance(layer, Input | Sum) else 0 for layer in circuit.layers]
+    widths = [0 if isinstance(layer, Product) else layer.width for layer in circuit.layers]
     if list(map(len, charges.units)) != widths:
         raise ValueError("The charges need one entry for each unit of an input or a sum layer.")
     if list(map(len, charges.states)) != [basis.size for basis in circuit.bases]:
         raise ValueError("The charges need one entry for each state of each variable.")
     distinct = {charge for listed in (*charges.states, *charges.units) for charge in listed}
     largest = MAX_CHARGE * circuit.num_variables
-    if len(set(map(len, distinct))) > 1 or not all(
-        q and max(map(abs, q)) < largest for q in distinct
-    ):
+    are_in_range = all(charge and max(map(abs, charge)) < largest for charge in distinct)
+    if len(set(map(len, distinct))) > 1 or not are_in_range:
         raise ValueError("All charges must be tuples of one length, of integers that states reach.")
 
 

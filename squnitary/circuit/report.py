@@ -1,4 +1,4 @@
-"""What `sq.check` returns."""
+"""What `sq.check` returns, and the error that carries it."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ CONDITIONS = {
 # What each kind of weights needs.
 UNITARY = ("smoothness", "decomposability", "U1", "U2", "U3")
 FREE = ("smoothness", "decomposability", "structured decomposability")
+# The uses of the conditions that a valid unitary circuit may lack.
+_OPTIONAL = {"structured decomposability": "free weights and squaring", "U4": "some marginals"}
 MAX_FAILURES = 10  # of one condition in one circuit
 
 
@@ -36,9 +38,14 @@ class Failure:
     component: int | None = None
 
     def __str__(self) -> str:
-        if self.component is None:
-            return self.message
-        return f"Component {self.component}: {self.message}"
+        prefix = "" if self.component is None else f"Component {self.component}: "
+        return prefix + self.message
+
+
+def _holds(*conditions: str, meaning: str = "") -> property:
+    """The property of a report that tells whether none of these conditions fails."""
+    doc = meaning or f"Whether {CONDITIONS[conditions[0]]}."
+    return property(lambda report: not report.failed(*conditions), doc=doc)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +56,28 @@ class Report:
         failures: The first ten counter-examples to each condition that does not hold.
         u1_error: The largest entry of |EE† − I| over a model's variables. None for a circuit.
         u3_error: The largest entry of |WW† − I| over a model's sums. None for a circuit.
+
+    Example:
+        >>> graph = sq.regions.multi_split(2, 2)
+        >>> report = sq.check(sq.circuit.build(graph, sq.Categorical(4), width=2))
+        >>> report.unitary, report.structured
+        (True, False)
+        >>> report.failed("structured decomposability")[0].layer
+        17
     """
 
     failures: tuple[Failure, ...]
     u1_error: float | None = None
     u3_error: float | None = None
+
+    smooth = _holds("smoothness")
+    decomposable = _holds("decomposability")
+    structured = _holds("structured decomposability")
+    u1 = _holds("U1")
+    u2 = _holds("U2")
+    u3 = _holds("U3")
+    u4 = _holds("U4")
+    unitary = _holds(*UNITARY, meaning="Smooth, decomposable and U1-U3, which together give Z = 1.")
 
     def failed(self, *conditions: str) -> tuple[Failure, ...]:
         """The counter-examples to some conditions, named as the report prints them.
@@ -61,50 +85,9 @@ class Report:
         Raises:
             ValueError: A name is unknown.
         """
-        unknown = set(conditions).difference(CONDITIONS)
-        if unknown:
+        if unknown := set(conditions).difference(CONDITIONS):
             raise ValueError(f"Unknown condition {min(unknown)!r}. Choose from {[*CONDITIONS]}.")
         return tuple(failure for failure in self.failures if failure.condition in conditions)
-
-    @property
-    def smooth(self) -> bool:
-        """Whether the inputs of each sum have one scope."""
-        return not self.failed("smoothness")
-
-    @property
-    def decomposable(self) -> bool:
-        """Whether the inputs of each product have disjoint scopes."""
-        return not self.failed("decomposability")
-
-    @property
-    def structured(self) -> bool:
-        """Whether the circuit is decomposable, and products over one scope split it alike."""
-        return not self.failed("structured decomposability")
-
-    @property
-    def u1(self) -> bool:
-        """Whether each variable's input functions are orthonormal."""
-        return not self.failed("U1")
-
-    @property
-    def u2(self) -> bool:
-        """Whether each sum has a witness."""
-        return not self.failed("U2")
-
-    @property
-    def u3(self) -> bool:
-        """Whether each sum's weight has orthonormal rows."""
-        return not self.failed("U3")
-
-    @property
-    def u4(self) -> bool:
-        """Whether every variable of each sum is a witness."""
-        return not self.failed("U4")
-
-    @property
-    def unitary(self) -> bool:
-        """Smooth, decomposable and U1-U3, which together give Z = 1."""
-        return not self.failed(*UNITARY)
 
     def __repr__(self) -> str:
         errors = {"U1": self.u1_error, "U3": self.u3_error}
@@ -112,8 +95,12 @@ class Report:
         for condition, meaning in CONDITIONS.items():
             failures = self.failed(condition)
             error = errors.get(condition)
-            measured = "" if error is None else f" (largest error {error:.1e})"
-            lines.append(f"{'FAILS' if failures else 'holds'}  {condition}: {meaning}{measured}")
+            verdict = "FAILS" if failures else "holds"
+            note = "" if error is None else f" (largest error {error:.1e})"
+            if failures and self.unitary:
+                verdict = "lacks"
+                note = f" (needed only for {_OPTIONAL[condition]})"
+            lines.append(f"{verdict}  {condition}: {meaning}{note}")
             lines += [f"       {failure}" for failure in failures[:3]]
             if len(failures) > 3:
                 lines.append("       … and more, in .failures")
@@ -121,7 +108,12 @@ class Report:
 
 
 class CircuitError(ValueError):
-    """A circuit lacks a property that it needs. `report` holds the counter-examples."""
+    """A circuit lacks a property that it needs.
+
+    Args:
+        summary: What needs which property.
+        report: The report of `sq.check`, with the counter-examples. It is also an attribute.
+    """
 
     def __init__(self, summary: str, report: Report) -> None:
         super().__init__(summary, report)  # both, so that the error can be copied

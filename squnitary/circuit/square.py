@@ -1,6 +1,13 @@
 """Squaring: from a structured circuit for ψ to a circuit for |ψ|², with weights W ⊗ conj(W).
 
-Every two layers a and b over one scope that meet in the expansion give a layer a ⊗ conj(b).
+Every two layers a and b over one scope that meet in the expansion give a layer a ⊗ conj(b):
+
+- two inputs give an input, over the products of their basis functions;
+- two products give the product of the pairs of their factors, which structure lets us match;
+- a sum gives a sum over every pair of terms, as (Σᵢ Aᵢaᵢ) ⊗ (Σⱼ Bⱼbⱼ)* = Σᵢⱼ (Aᵢ ⊗ Bⱼ*)(aᵢ ⊗ bⱼ*).
+
+A squared Kronecker product has its units in another order than a ⊗ conj(b). The sum above it
+orders its columns to match, so no layer needs a permutation.
 """
 
 import itertools
@@ -8,12 +15,14 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from squnitary.bases import Basis, Categorical
 from squnitary.bases.base import Array
-from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum
+from squnitary.circuit.ir import Circuit, Input, Layer, Sum
+from squnitary.circuit.products import KRONECKER, Product
 from squnitary.circuit.properties import check
 from squnitary.circuit.report import CircuitError
 
@@ -63,11 +72,8 @@ class Squared:
 
         Both are by layer, with the shapes in their circuit's `weight_shapes`.
         """
-        squared = {}
-        for index in self.circuit.weight_shapes:
-            a, b = self.pairs[index]
-            squared[index] = self.weight(index, weights.get(a), weights.get(b))
-        return squared
+        pairs = {index: self.pairs[index] for index in self.circuit.weight_shapes}
+        return {i: self.weight(i, weights.get(a), weights.get(b)) for i, (a, b) in pairs.items()}
 
     def weight(self, index: int, a: Array, b: Array) -> Array:
         """The weight of layer `index` of the square, (..., rows of a × rows of b, columns).
@@ -123,20 +129,20 @@ class Squared:
         """(2, width): the units of a and of b that each unit multiplies, or −1 if it is unused."""
         pair = self.pairs[index]
         layer = self.circuit.layers[index]
-        if not isinstance(layer, Kronecker):
-            return np.indices([self.source.widths[i] for i in pair]).reshape(2, -1)
-        strides = [_strides(self.source, i) for i in pair]
-        is_hadamard = np.array([[isinstance(self.source.layers[i], Hadamard)] for i in pair])
-        units = np.zeros((2, 1), int)
-        for position, (i, factor) in enumerate(zip(layer.inputs, below, strict=True)):
-            stride = np.array([[strides[side][self.pairs[i][side]]] for side in (0, 1)])
-            old = np.repeat(units, factor.shape[1], axis=1)
-            new = np.tile(factor, units.shape[1])
+        if not isinstance(layer, Product):
+            return KRONECKER.units([self.source.widths[i] for i in pair])
+        picks = layer.product.units(self.circuit.input_widths(index))
+        factors = list(zip(layer.inputs, below, picks, strict=True))
+        sides = []
+        for side, source in enumerate(pair):
+            units_of = {self.pairs[i][side]: units[side, picked] for i, units, picked in factors}
+            wanted = np.array([units_of[i] for i in _factors(self.source, source)])
+            kind = cast(Product, self.source.layers[source]).product
+            widths = self.source.input_widths(source)
+            unit = np.maximum(kind.strides(widths) @ wanted, 0)
             # A Hadamard product has only the units in which all its inputs have the same index.
-            unused = (old < 0) | (new < 0) | (is_hadamard & (old != new) & (position > 0))
-            combined = np.where(is_hadamard, new, old + stride * new)
-            units = np.where(unused.any(axis=0), -1, combined)
-        return units
+            sides.append(np.where((kind.units(widths)[:, unit] == wanted).all(0), unit, -1))
+        return np.where(np.min(sides, axis=0) < 0, -1, sides)
 
     def __repr__(self) -> str:
         return f"Squared({self.circuit!r})"
@@ -157,15 +163,17 @@ def square(
     Raises:
         CircuitError: The circuit is not smooth and structured.
         ValueError: A variable is unknown, or the square has too many weights or connections.
+
+    Example:
+        >>> circuit = sq.circuit.build(sq.regions.chain(2), sq.Categorical(3), width=2)
+        >>> square(circuit, integrate=[1]).circuit.weight_shapes
+        {0: (4, 3), 1: (4, 1), 3: (1, 16)}
     """
     require_structured(circuit, "Only a structured circuit can be squared")
     integrated = frozenset(integrate)
-    unknown = integrated.difference(range(circuit.num_variables))
-    if unknown:
-        raise ValueError(
-            f"Cannot integrate {next(iter(unknown))!r}: "
-            f"the variables are 0-{circuit.num_variables - 1}."
-        )
+    if unknown := integrated.difference(range(circuit.num_variables)):
+        last = circuit.num_variables - 1
+        raise ValueError(f"Cannot integrate {next(iter(unknown))!r}: the variables are 0-{last}.")
     inputs = _expand(circuit)
     pairs = tuple(sorted(inputs))  # each pair reads pairs of no later layers, so inputs come first
     position = {pair: index for index, pair in enumerate(pairs)}
@@ -190,8 +198,7 @@ def square(
 def require_structured(circuit: Circuit, reason: str) -> None:
     """Raise a `CircuitError` that begins with `reason`, unless smooth and structured."""
     report = check(circuit)
-    failures = report.failed("smoothness", "structured decomposability")
-    if failures:
+    if failures := report.failed("smoothness", "structured decomposability"):
         raise CircuitError(f"{reason}, and this one fails {failures[0].condition}.", report)
 
 
@@ -241,19 +248,16 @@ def _squared_layer(
         return Sum(inputs, width)
     if isinstance(a, Input):
         return Input(a.variable, width)
-    # A squared Kronecker product orders its units differently, so they cannot be paired off.
-    aligned = not any(isinstance(earlier[i], Kronecker) for i in inputs)
-    if aligned and isinstance(a, Hadamard) and isinstance(b, Hadamard):
-        return Hadamard(inputs)
-    return Kronecker(inputs)
+    # Where kinds meet, their units cannot be paired off. A Kronecker product has all combinations.
+    layers = (a, b, *(earlier[i] for i in inputs))
+    kinds = {layer.product for layer in layers if isinstance(layer, Product)}
+    return (kinds.pop() if len(kinds) == 1 else KRONECKER).layer(inputs)
 
 
 def _skip_unary_products(circuit: Circuit, index: int) -> int:
     """The first layer at or below `index` that is not a product with one input."""
-    layer = circuit.layers[index]
-    while len(layer.inputs) == 1 and not isinstance(layer, Sum):
+    while isinstance(layer := circuit.layers[index], Product) and len(layer.inputs) == 1:
         index = layer.inputs[0]
-        layer = circuit.layers[index]
     return index
 
 
@@ -264,14 +268,3 @@ def _factors(circuit: Circuit, index: int) -> list[int]:
 def _terms(circuit: Circuit, index: int) -> list[int]:
     """A sum's inputs. Any other layer counts as a sum of itself, with the identity for a weight."""
     return _factors(circuit, index) if isinstance(circuit.layers[index], Sum) else [index]
-
-
-def _strides(circuit: Circuit, index: int) -> dict[int, int]:
-    """How far a Kronecker product's unit moves with the unit of each input."""
-    strides = {}
-    stride = 1
-    for i in reversed(_factors(circuit, index)):
-        strides[i] = stride
-        if isinstance(circuit.layers[index], Kronecker):
-            stride *= circuit.widths[i]
-    return strides

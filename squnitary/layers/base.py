@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Array = Any  # of JAX, which the frontend does not import
+from squnitary.bases.base import Array
 
 
 class Blocks(NamedTuple):
@@ -13,6 +13,10 @@ class Blocks(NamedTuple):
     Attributes:
         unitary: Whether each matrix has orthonormal rows in a unitary model. If not, its entries
             may be any numbers of the model's dtype, and `fit` gives them Adam.
+
+    Example:
+        >>> sq.layers.Blocks(4, 2, 8).shape
+        (4, 2, 8)
     """
 
     number: int
@@ -31,6 +35,19 @@ class SumKind(ABC):
 
     In a unitary model W must have orthonormal rows whenever its unitary blocks do. `sq.compile`
     checks that, and that `apply` is linear.
+
+    Example:
+        >>> import dataclasses, math
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class BlockDiagonal(sq.layers.SumKind):
+        ...     def weights(self, outputs, inputs):
+        ...         columns, rest = divmod(math.prod(inputs), outputs)
+        ...         return [] if rest else [sq.layers.Blocks(outputs, 1, columns)]
+        ...
+        ...     def apply(self, weights, x):
+        ...         return (weights[0] @ x.reshape(len(weights[0]), -1, 1)).ravel()
+        >>> BlockDiagonal().apply([np.ones((2, 1, 2))], np.arange(4.0))
+        array([1., 5.])
     """
 
     @abstractmethod

@@ -1,16 +1,15 @@
-"""Region graphs in cirkit's JSON format."""
+"""Reading and writing region graphs in the JSON format of cirkit, a PyTorch library."""
 
 import json
 import os
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from squnitary._checks import is_integer
 from squnitary.files import replacing
 from squnitary.regions.graph import MAX_VARIABLES, Leaf, RegionGraph
-from squnitary.regions.scopes import describe
-from squnitary.regions.text import joined
+from squnitary.regions.text import describe, joined
 from squnitary.regions.unfold import traverse
 
 MAX_BYTES = 2**28
@@ -28,6 +27,11 @@ def load(path: str | os.PathLike[str]) -> RegionGraph:
     Raises:
         ValueError: The file is not in cirkit's format, or its graph has several roots, a cycle, an
             overlap, a gap, an unknown region or one that the root does not reach.
+
+    Example:
+        >>> sq.regions.save(sq.regions.chain(3), "chain.json")
+        >>> sq.regions.load("chain.json") == sq.regions.chain(3)
+        True
     """
     with Path(path).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
@@ -50,6 +54,9 @@ def save(graph: RegionGraph, path: str | os.PathLike[str]) -> None:
 
     Raises:
         ValueError: The scopes hold more than 25 million entries in all.
+
+    Example:
+        >>> sq.regions.save(sq.regions.quad_graph(4, 4), "image.json")
     """
     entries = sum(span.size for span in graph.scopes.spans)
     if entries > MAX_SCOPE_ENTRIES:
@@ -67,7 +74,7 @@ def save(graph: RegionGraph, path: str | os.PathLike[str]) -> None:
         temporary.write_text(json.dumps(document, separators=(",", ":")) + "\n", "utf-8")
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A JSON object. Left to itself, `json` would silently keep the last of two equal keys."""
     members = dict(pairs)
     if len(members) < len(pairs):
@@ -101,8 +108,7 @@ def _graph(document: object) -> RegionGraph:
         for parts in listed:
             _require_cover(name, parts, scopes)
     graph = RegionGraph(regions, names)
-    unused = set(scopes).difference(names)
-    if unused:
+    if unused := set(scopes).difference(names):
         raise ValueError(f"Region {min(unused)} is not below the root. Is a partition missing?")
     return graph
 
@@ -130,9 +136,7 @@ def _require_cover(name: str, parts: list[str], scopes: dict[str, list[int]]) ->
     """The scopes written for a partition's parts must add up to the one written for its region."""
     covered = {variable for part in set(parts) for variable in scopes[part]}
     place = f"The partition of region {name} into {joined(', ', parts) or 'nothing'}"
-    gap = sorted(set(scopes[name]) - covered)
-    if gap:
+    if gap := sorted(set(scopes[name]) - covered):
         raise ValueError(f"{place} leaves a gap: no part holds {describe(gap)}.")
-    extra = sorted(covered.difference(scopes[name]))
-    if extra:
+    if extra := sorted(covered.difference(scopes[name])):
         raise ValueError(f"{place} holds {describe(extra)}, outside the region's scope.")

@@ -6,18 +6,26 @@ from functools import cached_property
 from itertools import chain
 
 from squnitary._checks import is_integer, require_integer
-from squnitary.regions.scopes import Scopes, depth_first, describe, node_heights, overlap, union
-from squnitary.regions.text import counted, joined, listing
+from squnitary.regions.diagram import BLUE, GREEN, ORANGE, Diagram, Node
+from squnitary.regions.scopes import Scopes, depth_first, node_heights, union
+from squnitary.regions.text import counted, describe, joined, listing
 
 MAX_VARIABLES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """A region that is not split: `Leaf(3)`, or `Leaf(3, 4)` for several variables.
+    """A region that is not split.
+
+    Args:
+        variables: The numbers of its variables, in any order.
 
     Raises:
         ValueError: A variable is not an integer from 0 to 999,999.
+
+    Example:
+        >>> sq.regions.Leaf(4, 3)
+        Leaf(variables=(3, 4))
     """
 
     variables: tuple[int, ...]
@@ -35,9 +43,14 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Split:
-    """A region with one or more partitions, such as `Split((0, 1), (2, 3, 4))`.
+    """A region with one or more partitions.
 
-    Each partition lists its parts by their position in the graph.
+    Args:
+        partitions: Each lists its parts by their position in the graph.
+
+    Example:
+        >>> sq.regions.Split([0, 1], [2, 3, 4])
+        Split(partitions=((0, 1), (2, 3, 4)))
     """
 
     partitions: tuple[tuple[int, ...], ...]
@@ -69,10 +82,16 @@ class RegionGraph:
         ValueError: A partition overlaps, leaves a gap or names a later region; a region is not
             below the root; or a variable's number is skipped.
         TypeError: A region is neither a `Leaf` nor a `Split`.
+
+    Example:
+        >>> graph = RegionGraph([Leaf(0), Leaf(1, 2), Split((0, 1))])
+        >>> graph, graph.scope(graph.root)
+        (RegionGraph(3 variables, 3 regions, 1 partition), (0, 1, 2))
     """
 
     regions: tuple[Region, ...]
     names: tuple[str, ...] | None = field(default=None, compare=False)
+    _image = None  # (height, width, channels), which the builders for images set for the picture
 
     def __init__(self, regions: Iterable[Region], names: Iterable[str] | None = None) -> None:
         object.__setattr__(self, "regions", tuple(regions))
@@ -128,21 +147,37 @@ class RegionGraph:
     def __str__(self) -> str:
         return listing(repr(self), len(self.regions), self.describe)
 
-    def _repr_svg_(self) -> str:
-        from squnitary.draw import graph_svg
-
-        return graph_svg(self)
-
     def describe(self, region: int) -> str:
         """One region as a line of text."""
-        splits = []
-        for parts in self.regions[region].partitions:
-            splits.append(joined(" × ", [self.name(i) for i in parts]))
+        splits = [joined(" × ", map(self.name, parts)) for parts in self.regions[region].partitions]
         text = f"{self.name(region):>6} = {joined('  |  ', splits) or 'leaf'}"
         return f"{text:<40}  {describe(self.scope(region))}"
 
+    def _repr_svg_(self) -> str:
+        """The picture that notebooks show. Partitions get a box where a region has several."""
+        nodes: list[Node] = []
+        node_of: list[int] = []
+        for index, region in enumerate(self.regions):
+            size = self.scopes.spans[index].size
+            children = [node_of[i] for i in self.parts[index]]
+            if len(region.partitions) > 1:
+                children = range(len(nodes), len(nodes) + len(region.partitions))
+                for parts in region.partitions:
+                    nodes.append(Node([node_of[i] for i in parts], size, "partition", None))
+            node_of.append(len(nodes))
+            nodes.append(Node(children, size, "region" if children else "leaf", index))
+        colours = {"region": BLUE, "leaf": GREEN, "partition": ORANGE}
+        return Diagram(self, nodes, colours, image=self._image).svg()
+
+    def _labels(self, region: int) -> list[str]:
+        """What a picture may write on a region, from the longest to the shortest."""
+        scope = describe(self.scope(region))
+        size = self.scopes.spans[region].size
+        return [scope, scope.partition(" ")[2], f"{size} variables", f"{size} vars"]
+
 
 def _validate_links(graph: RegionGraph) -> None:
+    """The regions must form a graph with one root, before their scopes can be found."""
     if not graph.regions:
         raise ValueError("A region graph needs at least one region.")
     if graph.names is not None and len(graph.names) != len(graph.regions):
@@ -173,23 +208,21 @@ def _validate_parts(graph: RegionGraph, index: int, parts: Sequence[int]) -> Non
 
 
 def _validate_scopes(graph: RegionGraph) -> None:
+    """Each partition must cover its region exactly once, and the root hold 0 to n − 1."""
     scopes = graph.scopes
     for index, region in enumerate(graph.regions):
         for parts in region.partitions:
-            spans = [scopes.spans[i] for i in parts]
-            common = overlap(spans)
-            if common.size:
-                first, second, *_ = (i for i in parts if scopes.spans[i].has(common.start))
+            if clash := scopes.clash(parts):
+                first, second, variable = clash
                 raise ValueError(
                     f"A partition of region {graph.name(index)} overlaps: its parts "
-                    f"{graph.name(first)} and {graph.name(second)} both hold variable "
-                    f"{scopes.example(common)}."
+                    f"{graph.name(first)} and {graph.name(second)} both hold variable {variable}."
                 )
-            if sum(span.size for span in spans) < scopes.spans[index].size:
+            if sum(scopes.spans[i].size for i in parts) < scopes.spans[index].size:
+                gap = scopes.spans[index].difference(union(scopes.spans[i] for i in parts))
                 raise ValueError(
                     f"A partition of region {graph.name(index)} leaves a gap: none of its parts "
-                    f"({joined(', ', [graph.name(i) for i in parts])}) holds "
-                    f"{scopes.describe(scopes.spans[index].difference(union(spans)))}."
+                    f"({joined(', ', map(graph.name, parts))}) holds {scopes.describe(gap)}."
                 )
     missing = set(range(graph.num_variables)).difference(scopes.position)
     if missing:

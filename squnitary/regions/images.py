@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from squnitary._checks import require_integer
 from squnitary.regions.graph import MAX_VARIABLES, Leaf, RegionGraph
@@ -16,22 +16,20 @@ class _Patch(NamedTuple):
 
     rows: range
     columns: range
-    levels: int = 0  # in `multi_split`, the levels from here down that still cut both ways
-    next_axis: int | None = None  # in `quad_graph`, the axis along which a half is still to be cut
+    # For `multi_split`, the levels from here down that still cut both ways. For `quad_graph`, the
+    # axis along which a half is still to be cut, or −1. Patches that differ in it are not shared.
+    state: int
 
-    def cut(self, axis: int, at: int, **fields: Any) -> list["_Patch"]:
-        """The parts before and after offset `at`, with `fields` for their other fields."""
+    def cut(self, axis: int, at: int, state: int = 0) -> list["_Patch"]:
+        """The parts before and after offset `at`, both with this `state`."""
         if axis == 0:
-            sides = (self.rows[:at], self.rows[at:])
-            return [_Patch(rows, self.columns, **fields) for rows in sides]
-        sides = (self.columns[:at], self.columns[at:])
-        return [_Patch(self.rows, columns, **fields) for columns in sides]
+            return [_Patch(rows, self.columns, state) for rows in (self.rows[:at], self.rows[at:])]
+        return [_Patch(self.rows, side, state) for side in (self.columns[:at], self.columns[at:])]
 
-    def halve(self, axis: int, **fields: Any) -> list["_Patch"]:
+    def halve(self, axis: int, state: int = 0) -> list["_Patch"]:
         """Cut near the middle at an even offset, so that pixels end up in pairs."""
         length = self.length(axis)
-        at = 1 if length == 2 else 2 * ((length + 2) // 4)
-        return self.cut(axis, at, **fields)
+        return self.cut(axis, 1 if length == 2 else 2 * ((length + 2) // 4), state)
 
     def length(self, axis: int) -> int:
         return len(self.columns if axis else self.rows)
@@ -40,6 +38,9 @@ class _Patch(NamedTuple):
         """The axes that can be cut, the longer first."""
         order = (0, 1) if len(self.rows) >= len(self.columns) else (1, 0)
         return [axis for axis in order if self.length(axis) > 1]
+
+
+_Partitions = Callable[[_Patch], list[list[_Patch]]]
 
 
 def quad_tree(height: int, width: int, *, channels: int = 1) -> RegionGraph:
@@ -53,6 +54,11 @@ def quad_tree(height: int, width: int, *, channels: int = 1) -> RegionGraph:
 
     Raises:
         ValueError: A side is not a positive integer, or there are more than a million pixels.
+
+    Example:
+        >>> graph = sq.regions.quad_tree(2, 4)
+        >>> [graph.scope(half) for half in graph.parts[graph.root]]
+        [(0, 1, 4, 5), (2, 3, 6, 7)]
     """
     return multi_split(height, width, levels=0, channels=channels)
 
@@ -66,11 +72,16 @@ def multi_split(height: int, width: int, levels: int = 1, *, channels: int = 1) 
 
     Raises:
         ValueError: As in `quad_tree`, or `levels` is out of range.
+
+    Example:
+        >>> graph = sq.regions.multi_split(2, 2)
+        >>> [graph.scope(half) for half in graph.parts[graph.root]]
+        [(0, 1), (2, 3), (0, 2), (1, 3)]
     """
 
     def partitions(patch: _Patch) -> list[list[_Patch]]:
-        axes = patch.axes() if patch.levels else patch.axes()[:1]
-        return [patch.halve(axis, levels=max(patch.levels - 1, 0)) for axis in axes]
+        axes = patch.axes() if patch.state else patch.axes()[:1]
+        return [patch.halve(axis, max(patch.state - 1, 0)) for axis in axes]
 
     return _image(height, width, channels, partitions, require_integer("levels", levels, 0, 64))
 
@@ -78,19 +89,24 @@ def multi_split(height: int, width: int, levels: int = 1, *, channels: int = 1) 
 def quad_graph(height: int, width: int, *, channels: int = 1) -> RegionGraph:
     """Reach each patch's four shared quarters in two ways: across then down, or down then across.
 
-    Under U4 a pixel of a square image gets about as many input layers as the image has rows. The
-    arguments and errors are those of `quad_tree`.
+    Under U4 a pixel of a square image gets about as many input layers as the image has rows.
+
+    Args:
+        height, width, channels: As in `quad_tree`.
+
+    Raises:
+        ValueError: As in `quad_tree`.
+
+    Example:
+        >>> sq.regions.quad_graph(2, 2)
+        RegionGraph(4 variables, 9 regions, 6 partitions)
     """
 
     def partitions(patch: _Patch) -> list[list[_Patch]]:
-        if patch.next_axis is not None:
-            return [patch.halve(patch.next_axis)]
-        axes = patch.axes()
-        if len(axes) == 1:
-            return [patch.halve(axes[0])]
-        return [patch.halve(axis, next_axis=1 - axis) for axis in axes]
+        axes = patch.axes() if patch.state < 0 else [patch.state]
+        return [patch.halve(axis, 1 - axis if len(axes) == 2 else -1) for axis in axes]
 
-    return _image(height, width, channels, partitions)
+    return _image(height, width, channels, partitions, -1)
 
 
 def poon_domingos(height: int, width: int, step: int = 1, *, channels: int = 1) -> RegionGraph:
@@ -105,6 +121,10 @@ def poon_domingos(height: int, width: int, step: int = 1, *, channels: int = 1) 
 
     Raises:
         ValueError: As in `quad_tree`, or the graph would have more than a million partitions.
+
+    Example:
+        >>> sq.regions.poon_domingos(1, 3)
+        RegionGraph(3 variables, 6 regions, 4 partitions)
     """
     step = require_integer("step", step, most=MAX_VARIABLES)
     height, width = _checked_shape(height, width)
@@ -135,11 +155,7 @@ def _checked_shape(height: int, width: int) -> tuple[int, int]:
 
 
 def _image(
-    height: int,
-    width: int,
-    channels: int,
-    partitions: Callable[[_Patch], list[list[_Patch]]],
-    levels: int = 0,
+    height: int, width: int, channels: int, partitions: _Partitions, state: int = 0
 ) -> RegionGraph:
     """The graph in which `partitions` splits each patch of more than one pixel."""
     height, width = _checked_shape(height, width)
@@ -151,4 +167,6 @@ def _image(
         first = (patch.rows[0] * width + patch.columns[0]) * channels
         return Leaf(*range(first, first + channels))
 
-    return unfold(_Patch(range(height), range(width), levels), rule)
+    graph = unfold(_Patch(range(height), range(width), state), rule)
+    object.__setattr__(graph, "_image", (height, width, channels))
+    return graph

@@ -6,14 +6,19 @@ region in several ways have scopes with holes, which cost a bit for each positio
 """
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from squnitary.regions.text import describe
+
 
 class Span(NamedTuple):
-    """The positions from `start` up to `stop`, less the set bits of `holes << start`."""
+    """A set of positions: those from `start` up to `stop`, less the set bits of `holes << start`.
+
+    A span has no hole at either end, so equal sets are equal spans. The methods are those of a set.
+    """
 
     start: int
     stop: int
@@ -24,9 +29,9 @@ class Span(NamedTuple):
         return self.stop - self.start - self.holes.bit_count()
 
     def has(self, position: int) -> bool:
-        if not self.start <= position < self.stop:
-            return False
-        return not (self.holes >> (position - self.start)) & 1
+        return (
+            self.start <= position < self.stop and not (self.holes >> (position - self.start)) & 1
+        )
 
     def union(self, other: "Span") -> "Span":
         if not (self.size and other.size):
@@ -84,19 +89,20 @@ class Scopes:
 
     Args:
         below: For each node, its children.
-        own: For each node without children, its items, such as variables.
+        items: For each node without children, its items, such as variables.
     """
 
-    def __init__(self, below: Sequence[Sequence[int]], own: Sequence[Sequence[int]]) -> None:
+    def __init__(self, below: Sequence[Sequence[int]], items: Sequence[Sequence[int]]) -> None:
+        self.below = below
         self.position: dict[int, int] = {}
         for node in depth_first(below):
-            for item in own[node]:
+            for item in items[node]:
                 self.position.setdefault(item, len(self.position))
         self.items = np.array(list(self.position), dtype=np.int64)
         self.spans: list[Span] = []
-        for children, items in zip(below, own, strict=True):
+        for children, listed in zip(below, items, strict=True):
             parts = [self.spans[child] for child in children]
-            self.spans.append(union(parts) if parts else self.span(items))
+            self.spans.append(union(parts) if parts else self.span(listed))
 
     def span(self, items: Iterable[int]) -> Span:
         """The span of some items."""
@@ -114,6 +120,32 @@ class Scopes:
     def describe(self, span: Span) -> str:
         """A span of variables as text."""
         return describe(self.members(span))
+
+    def clash(self, nodes: Sequence[int]) -> tuple[int, int, int] | None:
+        """Two of the nodes, and an item that both reach. None if their scopes are disjoint."""
+        common = overlap(self.spans[node] for node in nodes)
+        if not common.size:
+            return None
+        first, second, *_ = (node for node in nodes if self.spans[node].has(common.start))
+        return first, second, self.example(common)
+
+    @cached_property
+    def leaves(self) -> "Scopes":
+        """The same graph's scopes, with the nodes that have no children in place of their items."""
+        return Scopes(self.below, [() if below else (i,) for i, below in enumerate(self.below)])
+
+    def witnesses(self, node: int) -> Span:
+        """A node's items over which no two of its children reach the same leaf."""
+        shared = overlap(self.leaves.spans[child] for child in self.below[node])
+        if shared not in self._items_of_leaves:
+            spans = sorted({self.spans[leaf] for leaf in self.leaves.members(shared)})
+            self._items_of_leaves[shared] = union(spans)
+        return self.spans[node].difference(self._items_of_leaves[shared])
+
+    @cached_property
+    def _items_of_leaves(self) -> dict[Span, Span]:
+        # What children share is often all that one node reaches, whose items are known already.
+        return dict(zip(self.leaves.spans, self.spans, strict=True))
 
 
 def depth_first(below: Sequence[Sequence[int]]) -> Iterable[int]:
@@ -149,14 +181,3 @@ def overlap(spans: Iterable[Span]) -> Span:
         seen_twice = seen_twice.union(seen.intersection(span))
         seen = seen.union(span)
     return seen_twice
-
-
-def describe(variables: Sequence[int], runs: int = 4) -> str:
-    """Sorted variables as text, up to `runs` ranges: "variable 3", "variables 0-13, 28-41"."""
-    values = np.asarray(variables)
-    cuts = np.flatnonzero(np.diff(values) != 1) + 1
-    pieces = np.split(values, cuts[:runs])[:runs]
-    text = ", ".join(f"{p[0]}-{p[-1]}" if len(p) > 1 else f"{p[0]}" for p in pieces)
-    if len(cuts) >= runs:
-        return f"variables {text}, … {len(values):,} in all"
-    return f"variables {text}" if len(values) > 1 else f"variable {text}"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,13 +11,10 @@ from squnitary.regions.graph import Leaf, Region, RegionGraph, Split
 from squnitary.regions.text import joined
 
 Key = TypeVar("Key", bound=Hashable)
+Rule = Callable[[Key], Leaf | Iterable[Iterable[Key]]]
 
 
-def unfold(
-    root: Key,
-    rule: Callable[[Key], Leaf | Iterable[Iterable[Key]]],
-    name: Callable[[Key], str] | None = None,
-) -> RegionGraph:
+def unfold(root: Key, rule: Rule[Key], name: Callable[[Key], str] | None = None) -> RegionGraph:
     """The graph that a rule generates from its root. It may have any depth: nothing recurses.
 
     Args:
@@ -28,13 +25,20 @@ def unfold(
 
     Raises:
         ValueError: The regions form a cycle, or are no valid `RegionGraph`.
+
+    Example:
+        >>> def even_and_odd(run):
+        ...     return sq.regions.Leaf(run[0]) if len(run) == 1 else [[run[::2], run[1::2]]]
+        >>> graph = sq.regions.unfold(range(4), even_and_odd)
+        >>> [graph.scope(part) for part in graph.parts[graph.root]]
+        [(0, 2), (1, 3)]
     """
     regions, keys = traverse(root, rule, name or repr)
     return RegionGraph(regions, None if name is None else map(name, keys))
 
 
 def traverse(
-    root: Key, rule: Callable[[Key], Leaf | Iterable[Iterable[Key]]], name: Callable[[Key], str]
+    root: Key, rule: Rule[Key], name: Callable[[Key], str]
 ) -> tuple[list[Region], list[Key]]:
     """The regions of `unfold`, parts first, and their keys. Only cycles are refused here."""
     regions: list[Region] = []
@@ -49,8 +53,7 @@ def traverse(
             regions.append(Split(*partitions))
         elif key in ancestors:
             path = list(ancestors)
-            cycle = [*path[path.index(key) :], key]
-            route = joined(" → ", [name(step) for step in cycle])
+            route = joined(" → ", map(name, [*path[path.index(key) :], key]))
             raise ValueError(f"The regions form a cycle: {route}. No region can be its own part.")
         elif key not in position:
             expansion = rule(key)
@@ -65,7 +68,7 @@ def traverse(
     return regions, list(position)
 
 
-def from_nested(tree: Any) -> RegionGraph:
+def from_nested(tree: object) -> RegionGraph:
     """A tree from nested tuples or lists of variables, such as `((0, 1), (2, (3, 4)))`.
 
     Args:
@@ -75,61 +78,62 @@ def from_nested(tree: Any) -> RegionGraph:
 
     Raises:
         ValueError: The variables are not the integers 0 to n − 1, once each.
+
+    Example:
+        >>> sq.regions.from_nested(((0, 1), 2)) == sq.regions.chain(3)
+        True
     """
-    nodes: list[Any] = []  # keys are positions here: hashing deep tuples would recurse
-    seen: set[int] = set()
-    graphs: list[RegionGraph] = []
-    graph_of: dict[Any, int] = {}  # by the key of its root
-
-    def add(node: Any) -> int:
-        nodes.append(node.tolist() if isinstance(node, np.ndarray) else node)
-        return len(nodes) - 1
-
-    def rule(key: int | tuple[int, int]) -> Leaf | list[list[Any]]:
-        if isinstance(key, tuple):  # a graph's number, and one of its regions
-            region = graphs[key[0]].regions[key[1]]
-            if isinstance(region, Leaf):
-                return region
-            return [[(key[0], part) for part in parts] for parts in region.partitions]
-        node = nodes[key]
-        while isinstance(node, tuple | list | range):
-            if node and id(node) in seen:  # a list that holds itself would never end
-                raise ValueError("The same group of variables appears twice in the nested tree.")
-            seen.add(id(node))
-            if len(node) != 1:
-                return [[add(part) for part in node]]
-            node = nodes[add(node[0])]  # a group of one is its member
-        if not isinstance(node, RegionGraph):
-            return _leaf(node)
-        graphs.append(node)
-        graph_of[key] = len(graphs) - 1
-        return rule((len(graphs) - 1, node.root))
-
-    regions, keys = traverse(add(tree), rule, repr)
-    owners = [key[0] if isinstance(key, tuple) else graph_of.get(key) for key in keys]
-    return RegionGraph(_renumbered(regions, owners, graphs))
-
-
-def _renumbered(
-    regions: list[Region], owners: list[int | None], graphs: list[RegionGraph]
-) -> list[Region]:
-    """Give each graph's variables numbers of their own. `owners` has each region's graph."""
-    pairs = list(zip(regions, owners, strict=True))
-    named = {variable for region, owner in pairs if owner is None for variable in region.variables}
+    nodes = _flatten(tree)
+    named = {variable for node in nodes if isinstance(node, Leaf) for variable in node.variables}
     unused = (number for number in itertools.count() if number not in named)
-    numbers = [list(itertools.islice(unused, graph.num_variables)) for graph in graphs]
-    return [
-        Leaf(*(numbers[owner][variable] for variable in region.variables))
-        if owner is not None and isinstance(region, Leaf)
-        else region
-        for region, owner in pairs
-    ]
+    numbers = {}  # of each graph's variables, by the graph's position
+    for position, node in enumerate(nodes):
+        if isinstance(node, RegionGraph):
+            numbers[position] = list(itertools.islice(unused, node.num_variables))
+
+    def rule(key: tuple[int, int]) -> Leaf | list[list[tuple[int, int]]]:
+        """A key is a node's position and, if that is a graph, a region of it (−1 is the root)."""
+        position, index = key
+        node = nodes[position]
+        if not isinstance(node, RegionGraph):
+            return node if isinstance(node, Leaf) else [[(part, -1) for part in node]]
+        region = node.regions[index]
+        partitions = [[(position, part) for part in parts] for parts in region.partitions]
+        return partitions or Leaf(*(numbers[position][v] for v in region.variables))
+
+    return unfold((0, -1), rule)
 
 
-def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> RegionGraph:
+def _flatten(tree: object) -> list[Leaf | RegionGraph | list[int]]:
+    """The nodes of a nested tree from left to right, with each group as its parts' positions.
+
+    The groups themselves cannot be keys, since hashing a deep tuple recurses.
+    """
+    nodes: list[Leaf | RegionGraph | list[int]] = []
+    seen: dict[int, object] = {}  # the groups by `id`, kept alive so that no id is used again
+    pending: list[tuple[object, list[int]]] = [(tree, [])]
+    while pending:
+        node, group = pending.pop()
+        node = node.tolist() if isinstance(node, np.ndarray) else node
+        if not isinstance(node, tuple | list | range):
+            group.append(len(nodes))
+            nodes.append(node if isinstance(node, RegionGraph) else _leaf(node))
+            continue
+        if node and id(node) in seen:  # a list that holds itself would never end
+            raise ValueError("The same group of variables appears twice in the nested tree.")
+        seen[id(node)] = node
+        if len(node) != 1:  # a group of one is its member
+            group.append(len(nodes))
+            group = []
+            nodes.append(group)
+        pending += [(part, group) for part in reversed(node)]
+    return nodes
+
+
+def from_partitions(
+    partitions: Mapping[str, Sequence[Sequence[str | int | Set[int]]]],
+) -> RegionGraph:
     """A graph from each named region's list of partitions.
-
-        from_partitions({"root": [["left", 2], [0, "right"]], "left": [[0, 1]], "right": [[1, 2]]})
 
     Args:
         partitions: The first region is the root. A part is a region's name, a variable, or a set
@@ -138,28 +142,33 @@ def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> Region
     Raises:
         ValueError: A name is unknown or not below the root, or the regions are no valid
             `RegionGraph`. The message uses your names.
+
+    Example:
+        >>> sq.regions.from_partitions(
+        ...     {"root": [["left", 2], [0, "right"]], "left": [[0, 1]], "right": [[1, 2]]}
+        ... )
+        RegionGraph(3 variables, 6 regions, 4 partitions)
     """
     if not (isinstance(partitions, Mapping) and partitions):
         raise ValueError("from_partitions needs a dictionary with at least one region.")
 
-    def keys(parts: Sequence[Any], parent: str) -> list[str | Leaf]:
-        for part in parts:
-            if isinstance(part, str) and part not in partitions:
-                raise ValueError(f"Region {parent} has the unknown region {part!r} as a part.")
-        return [part if isinstance(part, str) else _leaf(part) for part in parts]
+    def key(part: object, parent: str) -> str | Leaf:
+        if isinstance(part, str) and part not in partitions:
+            raise ValueError(f"Region {parent} has the unknown region {part!r} as a part.")
+        return part if isinstance(part, str) else _leaf(part)
 
     def rule(region: str | Leaf) -> Leaf | list[list[str | Leaf]]:
         if isinstance(region, Leaf):
             return region
         listed = partitions[region]
-        if not isinstance(listed, tuple | list) or not all(
-            isinstance(parts, tuple | list) for parts in listed
+        if not (
+            isinstance(listed, tuple | list) and all(isinstance(p, tuple | list) for p in listed)
         ):
             raise ValueError(
                 f"Region {region} needs a list of partitions, each a list of parts, "
                 f"such as [[0, 1]]; it has {listed!r}."
             )
-        return [keys(parts, region) for parts in listed]
+        return [[key(part, region) for part in parts] for parts in listed]
 
     graph = unfold(next(iter(partitions)), rule, _name)
     unused = set(map(str, partitions)).difference(graph.names or ())
@@ -170,15 +179,11 @@ def from_partitions(partitions: Mapping[str, Sequence[Sequence[Any]]]) -> Region
     return graph
 
 
-def _leaf(part: Any) -> Leaf:
-    if isinstance(part, Set):
-        return Leaf(*part)
-    if not is_integer(part):
+def _leaf(part: object) -> Leaf:
+    if not (isinstance(part, Set) or is_integer(part)):
         raise ValueError(f"Expected a variable's number or a set of them, not {part!r}.")
-    return Leaf(part)
+    return Leaf(*part) if isinstance(part, Set) else Leaf(part)  # pyright: ignore[reportArgumentType]
 
 
 def _name(region: str | Leaf) -> str:
-    if isinstance(region, Leaf):
-        return "{" + joined(", ", [str(v) for v in region.variables]) + "}"
-    return str(region)
+    return "{" + joined(", ", region.variables) + "}" if isinstance(region, Leaf) else str(region)

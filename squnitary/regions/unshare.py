@@ -1,4 +1,10 @@
-"""The pass that copies shared regions, so that the branches of a sum have witnesses."""
+"""The pass that copies shared regions, so that the branches of a sum have witnesses.
+
+A region with several partitions becomes a sum, and each partition a *branch* of it. The branches
+are orthogonal if they reach different input layers over some variable, a *witness*. So every branch
+but the first gets its own copy of the regions below it that hold a witness. With every variable as
+a witness that gives U4, and with one for each sum it gives U2.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +15,7 @@ import numpy as np
 from squnitary.regions.graph import Leaf, RegionGraph
 from squnitary.regions.unfold import unfold
 
-# Partitions that a pass may add. Those for U2 are counted by listing them, so their limit is lower.
+# Partitions that the pass may add. Those for U2 are counted one by one, so their limit is lower.
 MAX_ADDED = {"U4": 500_000, "U2": 100_000}
 
 # A region with the branches taken above it that set this copy apart, as (region, partition).
@@ -25,77 +31,45 @@ def count_paths(graph: RegionGraph) -> list[int]:
     return paths
 
 
-def unshare_all(graph: RegionGraph, basis_sizes: Sequence[int]) -> RegionGraph:
-    """Give each path from the root its own regions, which makes every variable a witness (U4).
+def unshare(graph: RegionGraph, basis_sizes: Sequence[int], goal: str) -> RegionGraph:
+    """The graph with as many copies of its regions as `goal`, "U4" or "U2", needs.
 
     Raises:
         ValueError: A variable would have more leaves than its entry of `basis_sizes`, or the graph
             would grow past the limit.
     """
-    leaves = Counter[int]()
-    added = 0
-    for region, count in zip(graph.regions, count_paths(graph), strict=True):
-        leaves.update(dict.fromkeys(region.variables, count))
-        added += (count - 1) * len(region.partitions)
-    _require_basis_functions(
-        leaves, basis_sizes, "U4", 'Use witnesses="one", fewer partitions or a larger basis.'
-    )
-    limit = MAX_ADDED["U4"]
-    if added > limit:
-        raise ValueError(
-            f"Unsharing for U4 would add {_format_count(added)} partitions; the limit is "
-            f'{limit:,}. Use witnesses="one" or fewer partitions.'
-        )
-    originals = [graph.root]  # a copy's key is its position here
-
-    def copy(parts: Sequence[int]) -> range:
-        originals.extend(parts)
-        return range(len(originals) - len(parts), len(originals))
-
-    def rule(key: int) -> Leaf | list[range]:
-        region = graph.regions[originals[key]]
-        if isinstance(region, Leaf):
-            return region
-        return [copy(parts) for parts in region.partitions]
-
-    return unfold(0, rule)
-
-
-def unshare_witnesses(graph: RegionGraph, basis_sizes: Sequence[int]) -> RegionGraph:
-    """Copy only the regions that hold the witness of a region above them (U2).
-
-    The first partition of a region uses the same copies as the rest of the graph. Each other
-    partition gets its own, down the paths to the witness. The errors are those of `unshare_all`.
-    """
-    witness = _choose_witnesses(graph, basis_sizes)
-    spans = graph.scopes.spans
-    budget = MAX_ADDED["U2"] + sum(len(region.partitions) for region in graph.regions)
+    remedy = 'Use witnesses="one", fewer partitions' if goal == "U4" else "Use fewer partitions"
+    # For U4 each path gets a copy. Paths may be exponentially many, so they are counted first.
+    # The copies for U2 are counted as they are made.
+    paths = count_paths(graph) if goal == "U4" else [0] * len(graph.regions)
+    _require_basis_functions(graph, paths, basis_sizes, goal, remedy)
+    added = sum((n - 1) * len(r.partitions) for n, r in zip(paths, graph.regions, strict=True))
+    witness = _choose_witnesses(graph, basis_sizes) if goal == "U2" else {}
 
     def copy(part: int, branches: tuple[tuple[int, int], ...]) -> _Copy:
-        """A branch above sets a part apart only if the part holds that branch's witness."""
-        return part, tuple(branch for branch in branches if spans[part].has(witness[branch[0]]))
+        """A branch above sets a part apart only if the part holds a witness of that branch."""
+        if goal == "U4":
+            return part, branches
+        return part, tuple(b for b in branches if graph.scopes.spans[part].has(witness[b[0]]))
 
     def rule(key: _Copy) -> Leaf | list[list[_Copy]]:
-        nonlocal budget
+        nonlocal added
         index, above = key
         region = graph.regions[index]
-        if isinstance(region, Leaf):
-            return region
-        budget -= len(region.partitions)
-        if budget < 0:
+        added += len(region.partitions) if goal == "U2" else 0
+        if added > MAX_ADDED[goal]:
             raise ValueError(
-                f"Unsharing for U2 would add more than {MAX_ADDED['U2']:,} partitions, which "
-                "is the limit. Use a region graph with fewer partitions."
+                f"Unsharing for {goal} would add more than {MAX_ADDED[goal]:,} partitions, which "
+                f"is the limit. {remedy} or a smaller graph."
             )
         copies = []
         for number, parts in enumerate(region.partitions):
             branches = (*above, (index, number)) if number else above
             copies.append([copy(part, branches) for part in parts])
-        return copies
+        return region if isinstance(region, Leaf) else copies
 
     unshared = unfold((graph.root, ()), rule)
-    leaves = Counter(variable for region in unshared.regions for variable in region.variables)
-    _require_basis_functions(leaves, basis_sizes, "U2", "Use fewer partitions or a larger basis.")
+    _require_basis_functions(unshared, [1] * len(unshared.regions), basis_sizes, goal, remedy)
     return unshared
 
 
@@ -125,17 +99,17 @@ def _choose_witnesses(graph: RegionGraph, basis_sizes: Sequence[int]) -> dict[in
 
 
 def _require_basis_functions(
-    leaves: Counter[int], basis_sizes: Sequence[int], goal: str, remedy: str
+    graph: RegionGraph, copies: Sequence[int], basis_sizes: Sequence[int], goal: str, remedy: str
 ) -> None:
-    too_many = [variable for variable, count in leaves.items() if count > basis_sizes[variable]]
-    if too_many:
-        worst = max(too_many, key=leaves.__getitem__)
-        raise ValueError(
-            f"{goal} needs {_format_count(leaves[worst])} input layers over variable {worst}, "
-            f"but U1 allows {basis_sizes[worst]}, the size of its basis. {remedy}"
-        )
-
-
-def _format_count(count: int) -> str:
-    # Counts of paths can be too large for a float, but not for a Decimal.
-    return f"{count:,}" if count < 10**15 else f"about {Decimal(count):.1e}"
+    """With `copies` of each region, no variable may have more leaves than basis functions (U1)."""
+    leaves = Counter[int]()
+    for region, count in zip(graph.regions, copies, strict=True):
+        leaves.update(dict.fromkeys(region.variables, count))
+    for variable, count in leaves.most_common():
+        if count > basis_sizes[variable]:
+            # Counts of paths can be too large for a float, but not for a Decimal.
+            number = f"{count:,}" if count < 10**15 else f"about {Decimal(count):.1e}"
+            raise ValueError(
+                f"{goal} needs {number} input layers over variable {variable}, but U1 allows "
+                f"{basis_sizes[variable]}, the size of its basis. {remedy} or a larger basis."
+            )

@@ -4,12 +4,11 @@ from squnitary.units.conditions import (
     Verdict,
     basis_decomposability,
     determinism,
+    log_norm,
     orthogonality,
     regular_orthogonality,
 )
-from squnitary.units.expand import expand
-from squnitary.units.ir import Input, Product, Sum, UnitCircuit
-from squnitary.units.norm import log_norm
+from squnitary.units.ir import Input, Product, Sum, UnitCircuit, expand
 
 __all__ = [
     "Input",

@@ -1,14 +1,18 @@
-"""Circuits in which every node is one function, with its numbers in place."""
+"""Circuits in which every node is one function with its numbers in place, and layers as such."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from squnitary.bases import Basis, Continuous, Discrete
+from squnitary.circuit import Hadamard
 from squnitary.circuit import ir as layers
+from squnitary.regions.scopes import depth_first
 from squnitary.regions.text import counted, joined, listing
+
+MAX_SIZE = 2_000_000  # units and weights that `expand` takes
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,13 @@ class Input:
         variable: The variable's number.
         coefficients: One finite number for each function of its basis. For a categorical variable
             they are the unit's table of values.
+
+    Raises:
+        ValueError: The coefficients are not a list of finite numbers.
+
+    Example:
+        >>> sq.units.Input(0, [1, -1])
+        Input(variable=0, coefficients=((1+0j), (-1+0j)))
     """
 
     variable: int
@@ -34,6 +45,10 @@ class Product:
 
     Args:
         inputs: The positions of earlier units.
+
+    Example:
+        >>> sq.units.Product([0, 2])
+        Product(inputs=(0, 2))
     """
 
     inputs: tuple[int, ...]
@@ -49,6 +64,13 @@ class Sum:
     Args:
         inputs: The positions of the earlier units cᵢ.
         weights: One finite number for each.
+
+    Raises:
+        ValueError: The weights are not that.
+
+    Example:
+        >>> sq.units.Sum([4, 5], [1, 1j])
+        Sum(inputs=(4, 5), weights=((1+0j), 1j))
     """
 
     inputs: tuple[int, ...]
@@ -78,6 +100,11 @@ class UnitCircuit:
         ValueError: The units do not fit together as a `Circuit`'s layers must, or an input unit's
             coefficients do not match its basis.
         TypeError: Something else stands in place of a unit or a basis.
+
+    Example:
+        >>> units = [Input(0, [1, 2]), Input(1, [3, 4]), Product((0, 1))]
+        >>> UnitCircuit(units, [sq.Categorical(2)] * 2).amplitude([[1, 0]])
+        array([6.+0.j])
     """
 
     units: tuple[Unit, ...]
@@ -95,7 +122,7 @@ class UnitCircuit:
                     f"{unit.variable} has {self.bases[unit.variable].size} basis functions."
                 )
 
-    def amplitude(self, x: Any) -> np.ndarray:
+    def amplitude(self, x: ArrayLike) -> np.ndarray:
         """ψ for each row, (batch,), in complex128 and without rescaling.
 
         Args:
@@ -126,7 +153,7 @@ class UnitCircuit:
         return listing(repr(self), len(self.units), lambda i: f"{i:>4} = {_text(self.units[i])}")
 
 
-def _numbers(name: str, values: Any) -> tuple[complex, ...]:
+def _numbers(name: str, values: ArrayLike) -> tuple[complex, ...]:
     array = np.asarray(values)
     if array.ndim != 1 or array.dtype.kind not in "biufc" or not np.isfinite(array).all():
         raise ValueError(f"A unit's {name} must be a list of finite numbers, not {values!r}.")
@@ -134,17 +161,15 @@ def _numbers(name: str, values: Any) -> tuple[complex, ...]:
 
 
 def _skeleton(units: tuple[Unit, ...], bases: tuple[Basis, ...]) -> layers.Circuit:
+    """The units as layers of width 1. Constructing that circuit also checks how they are linked."""
     skeleton: list[layers.Layer] = []
     first_position: dict[Input, int] = {}
     for index, unit in enumerate(units):
         if isinstance(unit, Input):  # equal input units are one function: later ones pass it on
             first = first_position.setdefault(unit, index)
-            if first < index:
-                skeleton.append(layers.Hadamard((first,)))
-            else:
-                skeleton.append(layers.Input(unit.variable, 1))
+            skeleton.append(Hadamard((first,)) if first < index else layers.Input(unit.variable, 1))
         elif isinstance(unit, Product):
-            skeleton.append(layers.Hadamard(unit.inputs))
+            skeleton.append(Hadamard(unit.inputs))
         elif isinstance(unit, Sum):
             skeleton.append(layers.Sum(unit.inputs, 1))
         else:
@@ -166,8 +191,7 @@ def _functions(variable: int, basis: Basis, x: np.ndarray) -> np.ndarray:
 
 def _text(unit: Unit) -> str:
     if isinstance(unit, Input):
-        coefficients = joined(", ", [format_number(value) for value in unit.coefficients])
-        return f"[{coefficients}] · φ(x{unit.variable})"
+        return f"[{joined(', ', map(format_number, unit.coefficients))}] · φ(x{unit.variable})"
     if isinstance(unit, Product):
         return joined(" × ", [f"u{i}" for i in unit.inputs])
     terms = zip(unit.weights, unit.inputs, strict=True)
@@ -177,3 +201,66 @@ def _text(unit: Unit) -> str:
 def format_number(value: complex) -> str:
     """Three significant digits, without an imaginary part of zero."""
     return f"({value:z.3g})" if value.imag else f"{value.real:z.3g}"
+
+
+def expand(subject: object, weights: Mapping[int, ArrayLike] | None = None) -> UnitCircuit:
+    """The scalar units of a model, or of a circuit with its weights.
+
+    A weight of exactly zero makes no edge, and units that do not reach the root are left out.
+
+    Args:
+        subject: A model, or a circuit.
+        weights: For a circuit, its weights by layer, with the shapes in its `weight_shapes`.
+
+    Raises:
+        TypeError: The arguments are neither of those.
+        ValueError: A weight is missing or has another shape, or there are more than two million
+            units and weights.
+
+    Example:
+        >>> circuit = sq.circuit.build(sq.regions.chain(2), sq.Categorical(2), width=2)
+        >>> bell = sq.units.expand(circuit, {0: np.eye(2), 1: np.eye(2), 3: [[1, 0, 0, 1]]})
+        >>> bell
+        UnitCircuit(2 variables, 7 units)
+    """
+    if weights is None and hasattr(subject, "layer_weights"):
+        return expand(subject.circuit, subject.layer_weights())  # pyright: ignore
+    if weights is None or not isinstance(subject, layers.Circuit):
+        raise TypeError("expand takes a model, or a circuit and a dictionary of its weights.")
+    size = subject.num_parameters + sum(subject.widths)
+    if size > MAX_SIZE:
+        raise ValueError(
+            f"This circuit has {size:,} units and weights, and expand takes {MAX_SIZE:,} at most. "
+            "sq.check reports the conditions on layers at any size."
+        )
+    layers.require_weight_shapes(subject, weights)
+    units: list[Unit] = []
+    outputs: list[range] = []
+    for index, layer in enumerate(subject.layers):
+        new = _units(layer, [outputs[i] for i in layer.inputs], np.asarray(weights.get(index)))
+        outputs.append(range(len(units), len(units) + len(new)))
+        units += new
+    return UnitCircuit(_reachable(units), subject.bases)
+
+
+def _units(layer: layers.Layer, inputs: list[range], weight: np.ndarray) -> list[Unit]:
+    """The units of one layer. `inputs` has the positions of the units of each of its inputs."""
+    if isinstance(layer, layers.Input):
+        return [Input(layer.variable, row) for row in weight]
+    if isinstance(layer, layers.Product):
+        units = layer.product.units([len(positions) for positions in inputs])
+        starts = [positions.start for positions in inputs]
+        return [Product(factors) for factors in (units.T + starts).tolist()]
+    columns = np.concatenate(inputs)
+    used = [np.flatnonzero(row) if row.any() else [0] for row in weight]  # a sum needs an input
+    return [Sum(columns[at].tolist(), row[at]) for row, at in zip(weight, used, strict=True)]
+
+
+def _reachable(units: list[Unit]) -> list[Unit]:
+    """The units that the last one reaches, numbered anew."""
+    below = [() if isinstance(unit, Input) else unit.inputs for unit in units]
+    position = {old: new for new, old in enumerate(sorted(depth_first(below)))}
+    return [
+        unit if isinstance(unit, Input) else replace(unit, inputs=map(position.get, unit.inputs))
+        for unit in map(units.__getitem__, position)
+    ]

@@ -101,6 +101,34 @@ def test_unsharing_past_the_basis_is_refused_with_the_count():
         build(regions.poon_domingos(2, 3), BITS, width=2, witnesses="one")
 
 
+COLLAPSING = {
+    "bits": (regions.multi_split(8, 8), BITS, {}),
+    "three states": (regions.multi_split(4, 4), sq.Categorical(3), {}),
+    "two levels": (regions.multi_split(8, 8, levels=2), sq.Legendre(7), {}),
+    "quad graph": (regions.quad_graph(8, 8), sq.Cosine(256, 8), {}),
+    "Hadamard": (regions.multi_split(8, 8), BITS, {"product": "hadamard"}),
+    "a witness": (regions.multi_split(8, 8), BITS, {"product": "hadamard", "witnesses": "one"}),
+    "a constant": (regions.chain(20), [sq.Categorical(1)] + [BITS] * 19, {"product": "hadamard"}),
+}
+
+
+@pytest.mark.parametrize("case", COLLAPSING)
+def test_widths_that_collapse_to_one_are_refused_and_the_remedies_work(case):
+    graph, bases, options = COLLAPSING[case]
+    with pytest.raises(ValueError, match="below layers of width 1.*witnesses=.one."):
+        build(graph, bases, width=8, **options)
+    assert 8 in widths(build(graph, bases, width=8, witnesses="one"), Sum)
+    assert set(widths(build(graph, bases, width=8, input_width=1, **options), Input)) == {1}
+
+
+def test_widths_of_one_that_were_asked_for_or_are_few_are_built():
+    graph = regions.multi_split(4, 4)
+    assert set(build(graph, BITS, width=1).widths) == {1}
+    assert 4 in widths(build(graph, [BITS] + [sq.Categorical(4)] * 15, width=4), Sum)
+    assert set(build(regions.chain(20), sq.Categorical(1), width=4).widths) == {1}
+    assert 4 in widths(build(regions.chain(20), BITS, width=[4, 1, 4]), Sum)
+
+
 @pytest.mark.parametrize("kind", ["all", "one"])
 def test_unsharing_past_the_size_limit_is_refused(kind, monkeypatch):
     monkeypatch.setattr("squnitary.regions.unshare.MAX_ADDED", {"U4": 100, "U2": 100})

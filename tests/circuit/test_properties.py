@@ -45,7 +45,9 @@ def test_each_check_names_the_layer_and_variable_that_fail_it(conditions, layer,
     assert [(f.condition, f.layer, f.variable) for f in report.failures] == [
         (condition, layer, variable) for condition in conditions
     ]
-    assert f"FAILS  {conditions[0]}" in str(report) and f"layer {layer} (" in str(report)
+    verdict = "lacks" if conditions[0] in ("structured decomposability", "U4") else "FAILS"
+    assert ("FAILS" in str(report)) == (not report.unitary)
+    assert f"{verdict}  {conditions[0]}" in str(report) and f"layer {layer} (" in str(report)
     assert f"variable {variable}" in report.failures[0].message
     flags = report.smooth, report.decomposable, report.structured
     assert (*flags, report.u1, report.u2, report.u3, report.u4).count(False) == len(conditions)

@@ -3,6 +3,7 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 import graphs
+import numpy as np
 import pytest
 from hypothesis import given
 
@@ -52,7 +53,8 @@ def test_half_an_image_shows_two_mixed_layers_over_a_pure_and_a_pruned_half():
     svg = circuit_svg(circuit, status)
     fills = Counter(rectangle.get("fill") for rectangle in elements(svg, "rect")[1:])
     assert sorted(fills.values()) == [2 + 1, 1174 + 1, 1174 + 1]  # with the legend's swatches
-    assert {"2 mixed", "1,174 pure", "Σ 16 over variables 0-391", "784 × input"} <= {*texts(svg)}
+    labels = {"2 mixed", "1,174 pure", "#1173 Σ 16 over variables 0-391", "784 × input"}
+    assert labels <= {*texts(svg)}
     with pytest.raises(ValueError, match="each of 2350 layers"):
         circuit_svg(circuit, status[1:])
     with pytest.raises(ValueError, match="gone"):
@@ -62,3 +64,26 @@ def test_half_an_image_shows_two_mixed_layers_over_a_pure_and_a_pruned_half():
 def test_names_of_regions_stay_text():
     svg = sq.regions.from_partitions({"<b>R&D</b>\x07": [[0, 1]]})._repr_svg_()
     assert not elements(svg, "b") and texts(svg, "title")[-1].startswith("<b>R&D</b>")
+
+
+@pytest.mark.parametrize(("witnesses", "shown"), [("all", "all"), ("one", "5")])
+def test_a_multi_split_circuit_shows_its_edges_its_layer_numbers_and_its_witnesses(
+    witnesses, shown
+):
+    graph = sq.regions.multi_split(4, 4)
+    circuit = sq.circuit.build(graph, sq.Categorical(4), width=2, witnesses=witnesses)
+    svg = circuit._repr_svg_()
+    assert len(elements(svg, "path")) == sum(len(layer.inputs) for layer in circuit.layers)
+    numbers = [text.split()[0] for text in texts(svg) if text.startswith("#")]
+    assert numbers == [f"#{index}" for index in range(len(circuit.layers))]
+    assert f"witnesses: {shown}" in texts(svg)
+
+
+def test_a_region_of_an_image_shows_its_patch():
+    graph = sq.regions.quad_tree(4, 4, channels=2)
+    for index, group in enumerate(elements(graph._repr_svg_(), "g")):
+        if graph.parts[index]:
+            _, image, patch = (np.reshape(bounds(r), (2, 2)) for r in group.findall("{*}rect"))
+            (left, top), (right, bottom) = np.rint(4 * (patch - image[0]) / (image[1] - image[0]))
+            shown = np.arange(32).reshape(4, 4, 2)[int(top) : int(bottom), int(left) : int(right)]
+            assert tuple(shown.ravel()) == graph.scope(index)

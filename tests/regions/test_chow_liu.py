@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import mutual_info_score
 
-from squnitary.regions import information
-from squnitary.regions.chow_liu import chow_liu
-from squnitary.regions.information import mutual_information
+from squnitary.regions.chow_liu import chow_liu, mutual_information
 
 
 def scopes(graph):
@@ -18,7 +16,7 @@ def scopes(graph):
 
 @pytest.mark.parametrize("block", [1, 1 << 22])
 def test_information_is_the_corrected_estimate_on_the_rows_that_hold_both(monkeypatch, block):
-    monkeypatch.setattr(information, "_BLOCK", block)
+    monkeypatch.setitem(chow_liu.__globals__, "_BLOCK", block)
     rng = np.random.default_rng(0)
     shared = rng.integers(0, 3, (2000, 1))
     data = np.where(rng.random((2000, 4)) < 0.6, shared, rng.integers(0, 3, (2000, 4))) * 1.0

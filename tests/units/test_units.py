@@ -181,7 +181,7 @@ def test_a_long_ghz_chain_is_regular_and_its_z_does_not_overflow():
 
 
 def test_checks_by_table_stop_at_their_budget(monkeypatch):
-    monkeypatch.setattr("squnitary.units.tables.MAX_ENTRIES", 10)
+    monkeypatch.setattr("squnitary.units.conditions.MAX_ENTRIES", 10)
     with pytest.raises(ValueError, match="more than 10 entries"):
         units.orthogonality(two_terms((1, 1), (1, -1)))
 
