@@ -27,11 +27,12 @@ def register(commands: Any) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     from squnitary import experiments
-    from squnitary.experiments import folder
 
     config = experiments.load(options.config, options.overrides)
+    from squnitary.experiments import runner  # it imports JAX, so a mistake is reported first
+
     # Running resolved.yaml is how a run is repeated, so that one file may be rewritten.
-    folder.require_not_written("The configuration", Path(options.config), config, folder.RESULTS)
+    runner.require_not_written("The configuration", Path(options.config), config, runner.RESULTS)
     experiments.use_compilation_cache()
     metrics = experiments.run(config, restart=options.restart)
     print(

@@ -1,8 +1,21 @@
-"""Every key of an experiment, with its type and default. docs/configuration.md explains them."""
+"""Every key of an experiment, with its type and default. docs/configuration.md explains them.
 
-from typing import Annotated, Literal
+The sections of bases and of kinds of sum are made from those classes' own fields.
+"""
 
-from msgspec import Meta, Struct, field
+# A type checker cannot follow the unions of sections that are made when this file runs.
+# pyright: reportInvalidTypeForm=false
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from functools import reduce
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, convert, defstruct, field
+
+from squnitary import bases, layers
+from squnitary.circuit.products import PRODUCTS
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -18,8 +31,6 @@ Optimizer = Literal[
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
     """A mapping in the YAML file. Unknown keys are refused."""
 
-    pass
-
 
 class Data(Section, frozen=True):
     """The `data` section: which rows to use, and how to split them.
@@ -33,6 +44,10 @@ class Data(Section, frozen=True):
         validation: A count or a fraction of the training rows to hold out.
         missing: The fraction of training and validation values to remove at random.
         seed: Decides the subset, the validation rows and the removed values.
+
+    Example:
+        >>> load_dataset(Data(name="digits", validation=0)).train.read().shape
+        (1437, 64)
     """
 
     name: Literal["digits", "mnist", "fashion_mnist", "rings", "spiral"] | None = None
@@ -51,88 +66,54 @@ class Data(Section, frozen=True):
             raise ValueError(f"{self.name} is built in. Remove `path`, or set `name` to null")
 
 
-class Chain(Section, frozen=True, tag_field="kind", tag="chain"):
-    pass
+def _one_of(kinds: Mapping[str, list[tuple]]) -> Any:
+    """A section whose key `kind` says which others it has, each as (name, type[, default])."""
+    options: dict[str, Any] = {"bases": (Section,), "tag_field": "kind", "kw_only": True}
+    sections = [defstruct(kind, keys, tag=kind, **options) for kind, keys in kinds.items()]
+    return reduce(operator.or_, sections)
 
 
-class BalancedTree(Section, frozen=True, tag_field="kind", tag="balanced_tree"):
-    pass
+def kind_of(section: Struct) -> Any:
+    """The value of its key `kind`."""
+    return section.__struct_config__.tag
 
 
-class RandomTree(Section, frozen=True, tag_field="kind", tag="random_tree"):
-    seed: Seed = 0
+def _keys_of(built_in: type) -> list[tuple]:
+    """The keys of a basis or a kind of sum. None stands for a value to measure on the data."""
+    keys = []
+    for member in filter(lambda member: member.init, dataclasses.fields(built_in)):
+        kind = Count if member.type is int else member.type
+        if member.name == "masses":
+            keys.append(
+                ("masses", Literal["uniform", "histogram"] | tuple[Positive, ...], "uniform")
+            )
+        elif member.name in MEASURED:
+            keys.append((member.name, kind | None, None))  # pyright: ignore[reportOperatorIssue]
+        else:
+            keys.append((member.name, kind))
+    return keys
 
 
-class ChowLiu(Section, frozen=True, tag_field="kind", tag="chow_liu"):
-    categorical: tuple[Natural, ...] = ()
-    seed: Seed = 0
+MEASURED = "states", "low", "high", "center", "scale"
 
-
-class QuadTree(Section, frozen=True, tag_field="kind", tag="quad_tree"):
-    pass
-
-
-class MultiSplit(Section, frozen=True, tag_field="kind", tag="multi_split"):
-    levels: Natural = 1
-
-
-class QuadGraph(Section, frozen=True, tag_field="kind", tag="quad_graph"):
-    pass
-
-
-class PoonDomingos(Section, frozen=True, tag_field="kind", tag="poon_domingos"):
-    step: Count = 1
-
-
-class GraphFile(Section, frozen=True, tag_field="kind", tag="file"):
-    path: str
-
-
-class TiedChain(Section, frozen=True, tag_field="kind", tag="sequence"):
-    pass
-
-
-ImageGraph = QuadTree | MultiSplit | QuadGraph | PoonDomingos
-Graph = Chain | BalancedTree | RandomTree | ChowLiu | ImageGraph | GraphFile
-
-
-class Categorical(Section, frozen=True, tag_field="kind", tag="categorical"):
-    states: Count | None = None
-
-
-class Cosine(Section, frozen=True, tag_field="kind", tag="cosine"):
-    size: Count
-    states: Count | None = None
-    masses: Literal["uniform", "histogram"] | tuple[Positive, ...] = "uniform"
-
-
-class Fourier(Section, frozen=True, tag_field="kind", tag="fourier"):
-    size: Count
-    low: float | None = None
-    high: float | None = None
-
-
-class Legendre(Section, frozen=True, tag_field="kind", tag="legendre"):
-    size: Count
-    low: float | None = None
-    high: float | None = None
-
-
-class Hermite(Section, frozen=True, tag_field="kind", tag="hermite"):
-    size: Count
-    center: float | None = None
-    scale: Positive | None = None
-
-
-Basis = Categorical | Cosine | Fourier | Legendre | Hermite
-
-
-class Monarch(Section, frozen=True, tag_field="kind", tag="monarch"):
-    blocks: Count
-
-
-class LowRank(Section, frozen=True, tag_field="kind", tag="low_rank"):
-    rank: Count
+# Each graph is made by the function of that name in `sq.regions`, with these keys as its options.
+IMAGE_GRAPHS = {
+    "quad_tree": [],
+    "multi_split": [("levels", Natural, 1)],
+    "quad_graph": [],
+    "poon_domingos": [("step", Count, 1)],
+}
+_OTHER_GRAPHS = {
+    "chain": [],
+    "balanced_tree": [],
+    "random_tree": [("seed", Seed, 0)],
+    "chow_liu": [("categorical", tuple[Natural, ...], ()), ("seed", Seed, 0)],
+    "file": [("path", str)],
+}
+Graph = _one_of(_OTHER_GRAPHS | IMAGE_GRAPHS)
+TiedChain = _one_of({"sequence": []})
+Basis = _one_of({name: _keys_of(basis) for name, basis in bases.BUILT_IN.items()})
+SumKind = _one_of({name: _keys_of(kind) for name, kind in layers.BUILT_IN.items()})
 
 
 class Generated(Section, frozen=True):
@@ -141,11 +122,11 @@ class Generated(Section, frozen=True):
 
 class Model(Section, frozen=True):
     graph: Graph | TiedChain | Annotated[list[Graph], Meta(min_length=1)] | None = None
-    basis: Basis | list[Basis] = Categorical()
+    basis: Basis | list[Basis] = convert({"kind": "categorical"}, Basis)
     width: Width = 16
     input_width: Width | None = None
-    product: Literal["kronecker", "hadamard"] = "kronecker"
-    sums: Monarch | LowRank | None = None
+    product: Literal[*PRODUCTS] = "kronecker"
+    sums: SumKind | None = None
     generated: Generated | None = None
     unitary: bool = True
     witnesses: Literal["all", "one"] = "all"
@@ -210,6 +191,9 @@ class Config(Section, frozen=True):
         seed: Decides the weights and the order of the rows.
         test: Whether to score the test rows at the end.
         output: The folder to write.
+
+    Example:
+        >>> run(Config(Data(name="digits"), output="runs/digits"))
     """
 
     data: Data

@@ -1,48 +1,51 @@
-"""The model that an experiment starts from."""
+"""The model that an experiment starts from. What a basis leaves out is measured on the data."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
+from msgspec import Struct, structs
 
 import squnitary as sq
 from squnitary.experiments import config
-from squnitary.experiments.bases import make_bases
 from squnitary.experiments.datasets import Dataset
-from squnitary.models.files import Saved
-from squnitary.training import defaults
+from squnitary.models import Trainable
+from squnitary.training.rows import Rows
+from squnitary.training.settings import START_VALUES
+
+MARGIN = 0.1  # an interval passes the data's range by this fraction of it at each end
+MAX_INFERRED_STATES = 2**16
 
 
-def new_model(given: config.Model, data: Dataset, key: jax.Array) -> Saved:
+def new_model(given: config.Model, data: Dataset, key: jax.Array) -> Trainable:
     """Compile the `model` section for the data. A list of graphs gives a mixture."""
-    assert given.graph is not None
-    inputs = make_bases(given.basis, data)
-    if isinstance(given.graph, config.TiedChain):
-        assert isinstance(given.width, int)
-        return sq.SequenceModel(inputs[0], width=given.width, dtype=given.dtype, key=key)
-    graphs = given.graph if isinstance(given.graph, list) else [given.graph]
-    options: dict[str, Any] = {
-        "width": given.width,
-        "input_width": given.input_width,
-        "product": given.product,
-        "sums": _sums(given.sums),
-        "unitary": given.unitary,
-        "witnesses": given.witnesses,
-        "dtype": np.dtype(given.dtype),
-    }
-    if given.memory_limit is not None:
-        options["memory_limit"] = given.memory_limit
+    options = structs.asdict(given)
+    graph = options.pop("graph")
+    inputs = make_bases(options.pop("basis"), data)
+    if isinstance(graph, config.TiedChain):
+        return sq.SequenceModel(inputs[0], width=options["width"], dtype=given.dtype, key=key)
+    if given.sums is not None:
+        kind = sq.layers.BUILT_IN[config.kind_of(given.sums)]
+        options["sums"] = kind(**structs.asdict(given.sums))
+    del options["generated"]
+    # The other keys are options of `sq.compile`, where None leaves its default.
+    options = {name: value for name, value in options.items() if value is not None}
+    graphs = graph if isinstance(graph, list) else [graph]
     components = [
-        sq.compile(_graph(graph, data), inputs, key=subkey, **options)
-        for graph, subkey in zip(graphs, jax.random.split(key, len(graphs)), strict=True)
+        sq.compile(_graph(section, data), inputs, key=subkey, **options)
+        for section, subkey in zip(graphs, jax.random.split(key, len(graphs)), strict=True)
     ]
-    return sq.Mixture(components) if isinstance(given.graph, list) else components[0]
+    return sq.Mixture(components) if isinstance(graph, list) else components[0]
 
 
-def saved_model(start: config.Start, key: jax.Array) -> Saved:
+def saved_model(start: config.Start, key: jax.Array) -> Trainable:
     """Load the model of the `start` section, and narrow or widen it if the section says so."""
-    model = cast(Any, sq.load(Path(start.path).expanduser()))
+    model = sq.load(Path(start.path).expanduser())
     if start.compress is not None:
         model, _ = sq.compress(model, start.compress)
     if start.grow is None:
@@ -50,40 +53,97 @@ def saved_model(start: config.Start, key: jax.Array) -> Saved:
     return sq.grow(model, start.grow, input_width=start.grow_inputs, key=key)
 
 
-def _sums(given: config.Monarch | config.LowRank | None) -> sq.layers.SumKind | None:
-    match given:
-        case config.Monarch():
-            return sq.layers.Monarch(given.blocks)
-        case config.LowRank():
-            return sq.layers.LowRank(given.rank)
+def start_rows(data: Dataset, seed: int) -> np.ndarray:
+    """As many training rows as `fit` would start a model from."""
+    count = max(1, START_VALUES // data.num_variables)
+    return data.train.sample(count, np.random.default_rng(seed)).read()
 
 
-def _graph(given: config.Graph, data: Dataset) -> sq.regions.RegionGraph:
-    match given:
-        case config.Chain():
-            return sq.regions.chain(data.num_variables)
-        case config.BalancedTree():
-            return sq.regions.balanced_tree(data.num_variables)
-        case config.RandomTree():
-            return sq.regions.random_tree(data.num_variables, seed=given.seed)
-        case config.ChowLiu():
-            count = max(1, defaults.START_VALUES // data.num_variables)
-            rows = data.train.sample(count, np.random.default_rng(given.seed)).read()
-            return sq.regions.chow_liu(rows, categorical=given.categorical, seed=given.seed)
-        case config.GraphFile():
-            return sq.regions.load(Path(given.path).expanduser())
-        case config.QuadTree():
-            return sq.regions.quad_tree(**_image_shape(data))
-        case config.MultiSplit():
-            return sq.regions.multi_split(**_image_shape(data), levels=given.levels)
-        case config.QuadGraph():
-            return sq.regions.quad_graph(**_image_shape(data))
-        case config.PoonDomingos():
-            return sq.regions.poon_domingos(**_image_shape(data), step=given.step)
-
-
-def _image_shape(data: Dataset) -> dict[str, int]:
+def _graph(given: Struct, data: Dataset) -> sq.regions.RegionGraph:
+    kind = config.kind_of(given)
+    options = structs.asdict(given)
+    if kind == "file":
+        return sq.regions.load(Path(options["path"]).expanduser())
+    if kind == "chow_liu":
+        return sq.regions.chow_liu(start_rows(data, options["seed"]), **options)
+    make = getattr(sq.regions, kind)
+    if kind not in config.IMAGE_GRAPHS:
+        return make(data.num_variables, **options)
     if data.shape is None:
         raise ValueError("model.graph is for images. Give data.shape as [height, width].")
-    height, width = data.shape
-    return {"height": height, "width": width, "channels": data.num_variables // (height * width)}
+    return make(*data.shape, channels=data.num_variables // math.prod(data.shape), **options)
+
+
+def make_bases(given: Struct | list[Struct], data: Dataset) -> list[sq.bases.Basis]:
+    """One basis for each variable. A single given basis is measured on all columns together."""
+    if not isinstance(given, list):
+        return [_Columns(data, slice(None)).basis(given)] * data.num_variables
+    if len(given) != data.num_variables:
+        raise ValueError(
+            f"model.basis lists {len(given)} bases for {data.num_variables} variables. "
+            "Give one basis, or one per variable."
+        )
+    return [_Columns(data, slice(v, v + 1)).basis(one) for v, one in enumerate(given)]
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """The values of some columns, pooled.
+
+    Limits cover the validation rows too, which must have a likelihood. Histograms do not.
+    """
+
+    data: Dataset
+    columns: slice
+
+    def values(self, *parts: Rows | None) -> Iterator[np.ndarray]:
+        """The finite values of these columns, a block at a time."""
+        for part in filter(None, parts):
+            for block in Rows(part.source[:, self.columns], part.index, part.name).blocks():
+                values = block.read().astype(float)
+                yield values[np.isfinite(values)]
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        low = math.inf
+        high = -math.inf
+        for values in self.values(self.data.train, self.data.validation):
+            low = values.min(initial=low)
+            high = values.max(initial=high)
+        if low > high:
+            raise ValueError("A basis has no observed value to take its range from. State it.")
+        return float(low), float(high)
+
+    def states(self) -> int:
+        states = self.data.states or max(int(self.limits[1]), 0) + 1
+        if states > MAX_INFERRED_STATES:
+            raise ValueError(
+                f"The data's largest value, {self.limits[1]:g}, is not likely to be a category. "
+                "Choose a continuous model.basis, or state model.basis.states."
+            )
+        return states
+
+    def histogram(self, states: int) -> tuple[float, ...]:
+        counts = np.ones(states)  # a cosine basis needs a positive mass for each state
+        for values in self.values(self.data.train):
+            counts += np.bincount(values.clip(0, states - 1).astype(int), minlength=states)
+        return tuple(counts.tolist())
+
+    def basis(self, given: Struct) -> sq.bases.Basis:
+        """The basis of a section, with what that leaves out measured on these columns."""
+        fields = structs.asdict(given)
+        for name, value in fields.items():
+            if name == "masses" and isinstance(value, str):
+                fields[name] = self.histogram(fields["states"]) if value == "histogram" else None
+            elif value is None:
+                fields[name] = self.states() if name == "states" else self.measured(name, fields)
+        return sq.bases.BUILT_IN[config.kind_of(given)](**fields)
+
+    def measured(self, name: str, fields: dict[str, Any]) -> float:
+        """A field of a continuous basis, given its earlier ones."""
+        least, most = self.limits
+        if name == "scale":  # the last Hermite function turns at √(2 size − 1), and decays beyond
+            radius = max(most - fields["center"], fields["center"] - least) or 1.0
+            return radius / math.sqrt(2 * fields["size"] - 1)
+        margin = MARGIN * (most - least) or 1.0
+        return {"low": least - margin, "high": most + margin, "center": (least + most) / 2}[name]

@@ -1,22 +1,31 @@
-"""YAML 1.2 and command-line overrides into a `Config`, and back."""
+"""YAML 1.2 and command-line overrides into a `Config`, and back.
 
+An error names the line or the override, and the keys or values that the types allow there.
+"""
+
+import difflib
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import inspect
 from ruamel.yaml import YAML, MappingNode, SafeConstructor, SequenceNode
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from squnitary.experiments.config import Config
-from squnitary.experiments.schema import Place, dotted, explain
 from squnitary.files import replacing
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # keys and values, with every alias written out
+
+Place = tuple[str | int, ...]  # keys and list positions, from the top of the file
+
+_YAML_WORDS = {"object": "mapping", "array": "list", "enum ": "", "`": ""}
 
 
 def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -29,6 +38,10 @@ def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     Raises:
         ValueError: The YAML or a setting is invalid. The message names the line or the override.
         OSError: The file cannot be read.
+
+    Example:
+        >>> load("configs/digits.yaml", ["fit.epochs=3"]).fit.epochs
+        3
     """
     path = Path(path)
     with path.open("rb") as file:
@@ -65,12 +78,12 @@ def _convert(text: bytes, path: Path, overrides: Sequence[str]) -> Config:
     try:
         return msgspec.convert(document, Config)
     except msgspec.ValidationError as error:
-        place, problem = explain(error, document)
+        place, problem = _explain(error, document)
         origin = (
             _responsible_override(place, changed) or f"{path}, line {_line_number(text, place)}"
         )
         problem += "" if problem.endswith("?") else "."
-        raise ValueError(": ".join(filter(None, [origin, dotted(place), problem]))) from None
+        raise ValueError(": ".join(filter(None, [origin, _dotted(place), problem]))) from None
 
 
 def _whitespace_hint(text: bytes) -> str:
@@ -183,3 +196,93 @@ def _line_number(text: bytes, place: Place) -> int:
         marker, node = children[step]
         line = marker.start_mark.line
     return line + 1
+
+
+def _dotted(place: Place) -> str:
+    """A place as an override spells it: model.graph.1.seed."""
+    return ".".join(map(str, place))
+
+
+def keys() -> dict[str, list[str]]:
+    """Every dotted key, with the words that it allows as values."""
+    choices: dict[str, list[str]] = {}
+    for place, words in _walk(inspect.type_info(Config), ()):
+        choices.setdefault(_dotted(place), []).extend(words)
+    return {key: list(dict.fromkeys(words)) for key, words in choices.items() if key}
+
+
+def _walk(kind: inspect.Type, place: Place) -> Iterator[tuple[Place, list[str]]]:
+    """Each place at or below one of type `kind`, with its words. A place may come several times."""
+    match kind:
+        case inspect.UnionType():
+            for member in kind.types:
+                yield from _walk(member, place)
+        case inspect.ListType():
+            yield from _walk(kind.item_type, place)
+        case inspect.StructType():
+            yield place, []
+            if kind.tag_field:
+                yield (*place, kind.tag_field), [str(kind.tag)]
+            for field in kind.fields:
+                yield from _walk(field.type, (*place, field.name))
+        case inspect.LiteralType():
+            yield place, list(map(str, kind.values))
+        case inspect.BoolType():
+            yield place, ["true", "false"]
+        case _:
+            yield place, []
+
+
+def _explain(error: msgspec.ValidationError, document: Any) -> tuple[Place, str]:
+    """Where the error lies, and what is wrong in the words of YAML."""
+    message, _, at = str(error).partition(" - at ")
+    steps = re.findall(r"\.(\w+)|\[(\d+)\]", at)
+    place = tuple(name or int(position) for name, position in steps)
+    section = _dotted(tuple(step for step in place if isinstance(step, str)))
+    known = keys()
+    prefix = f"{section}." if section else ""
+    unknown = re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL)
+    if unknown:
+        return (*place, unknown[1]), _explain_unknown_key(
+            unknown[1], prefix, _value_at(document, place)
+        )
+    missing = re.fullmatch(r"Object missing required field `(.*)`", message)
+    if missing:
+        return place, f"the key {missing[1]} is missing{_choices(known[prefix + missing[1]])}"
+    if "`key` in" in at:
+        return place, "keys must be names"
+    for json_word, yaml_word in _YAML_WORDS.items():
+        # A word after a slash or a quote is part of the user's own value.
+        message = re.sub(rf"(?<![/']){json_word}", yaml_word, message)
+    value = _value_at(document, place)
+    if not isinstance(value, dict | list | None) and repr(value) not in message:
+        message += f" (the value is {repr(value)[:80]})"
+    message = message[0].lower() + message[1:]
+    if isinstance(value, str) and value in known.get(f"{prefix}kind", ()):
+        return place, f"{message}. Write {{kind: {value}}}"
+    if isinstance(value, str) and "got str" in message and re.fullmatch(r"[-+.\de]*\d", value):
+        return place, f"{message}. Write the number without quotes"
+    return place, message + _choices(known.get(section, []))
+
+
+def _explain_unknown_key(key: str, prefix: str, section: dict[str, Any]) -> str:
+    known = keys()
+    if prefix + key in known:
+        return f"this key does not apply to the kind {section.get('kind')}"
+    names = [name.removeprefix(prefix) for name in known if name.startswith(prefix)]
+    names = [name for name in names if "." not in name]
+    elsewhere = [name for name in known if name.endswith(f".{key}")]
+    close = difflib.get_close_matches(key, names, n=1, cutoff=0.7) or elsewhere
+    if close:
+        return f"unknown key. Did you mean {' or '.join(close)}?"
+    return f"unknown key. The keys here are {', '.join(names)}"
+
+
+def _choices(words: list[str]) -> str:
+    return f". The choices are {', '.join(words)}" if words else ""
+
+
+def _value_at(document: Any, place: Place) -> Any:
+    for step in place:
+        document = document[step]
+    return document

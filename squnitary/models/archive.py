@@ -20,7 +20,7 @@ _ZIP = b"PK\x03\x04"
 _FIRST_NAME = 30  # where a zip file has the name of its first entry
 
 # What zipfile and NumPy raise for an entry whose bytes have changed.
-_UNREADABLE = (
+UNREADABLE = (
     zipfile.BadZipFile,
     zlib.error,
     tokenize.TokenError,
@@ -107,7 +107,7 @@ class Archive:
                     raise ValueError(f"expected {size:,} {dtype} values, found {actual} {shape}")
                 entry.seek(0)
                 return np.lib.format.read_array(entry, allow_pickle=False).astype(dtype, copy=False)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             raise self.damaged(f"entry {name!r} cannot be read ({error})") from error
 
 
@@ -122,7 +122,7 @@ def opened(path: str | os.PathLike[str], kind: Format) -> Iterator[Archive]:
         is_ours = start.startswith(_ZIP) and kind.header_entry.encode().startswith(first_name)
         try:
             entries = zipfile.ZipFile(file)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if is_ours and has_end:
                 raise _damaged(path, f"its list of entries cannot be read ({error})") from error
             raise _unopened(path, start, is_ours) from error

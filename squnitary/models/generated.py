@@ -1,7 +1,7 @@
 """Weights that small shared networks produce, as in probabilistic integral circuits."""
 
 import math
-from typing import Self
+from typing import NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -13,10 +13,12 @@ from jax.typing import ArrayLike
 from squnitary import _planar
 from squnitary._checks import require_integer
 from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._orthonormal import semi_unitary
 from squnitary.circuit.ir import Circuit
 from squnitary.models.compiler import generator_of
 from squnitary.models.model import Model
-from squnitary.optim.stiefel import semi_unitary
+from squnitary.models.protocol import Trainable
 
 MAX_FEATURES = 4096
 # Adam's steps have one size, so these say how soon a pattern is forgotten and how far a code moves
@@ -52,7 +54,7 @@ class StackNetwork(eqx.Module):
         return blends.reshape(-1, *self.bias.shape) + self.bias[None]
 
 
-class GeneratedModel(eqx.Module):
+class GeneratedModel(Trainable):
     """A model whose weights are a fixed start plus the outputs of small shared networks.
 
     `sq.fit` trains the networks with Adam, and `model()` gives an ordinary `Model`. There is one
@@ -66,13 +68,19 @@ class GeneratedModel(eqx.Module):
 
     Raises:
         TypeError: if `model` is not a `Model`.
+
+    Example:
+        >>> generated, history = sq.fit(sq.GeneratedModel(sq.initialize(model, rows)), rows)
+        >>> sq.save(generated.model(), "model.npz")
     """
 
     networks: tuple[StackNetwork | Array, ...]  # for each stack, a network or else its change
-    start: tuple[Array, ...]  # the stacks' bits as integers, which no optimiser touches
+    start: tuple[Array, ...]  # the stacks, which get no gradient
     circuit: Circuit = eqx.field(static=True)
     unitary: bool = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
+
+    _fixed_fields = ("start",)
 
     def __init__(self, model: Model, *, features: int = 32, key: Array | None = None) -> None:
         if not isinstance(model, Model):
@@ -82,7 +90,7 @@ class GeneratedModel(eqx.Module):
         self.circuit = model.circuit
         self.unitary = model.unitary
         self.dtype = np.dtype(model.dtype)
-        self.start = tuple(jnp.asarray(np.array(stack).view(np.uint32)) for stack in model.weights)
+        self.start = tuple(jax.device_put(np.array(stack)) for stack in model.weights)
         networks = []
         for stack in layout_of(model.circuit).stacks:
             count, rows, columns = stack.shape
@@ -105,13 +113,36 @@ class GeneratedModel(eqx.Module):
         """log p of each row's values that are not NaN, which is what `fit` maximises."""
         return self.model().log_marginal(x)
 
+    def validate(self, x: ArrayLike) -> None:
+        """Raise as a query would for these rows, without running one."""
+        Model(self.start, self.circuit, self.unitary).validate(x)
+
+    def record(self) -> NoReturn:
+        """It has none, and raises a TypeError."""
+        raise TypeError("A file holds a model's weights, not their networks. Save its .model().")
+
+    def _log_likelihood(
+        self, rows: Array, *, complete: bool, clip: float | None, on_manifold: bool
+    ) -> Array:
+        # Generated weights are unitary whatever the optimiser does.
+        return self.model()._log_likelihood(rows, complete=complete, clip=clip, on_manifold=True)
+
+    @property
+    def _circuits(self) -> list[Circuit]:
+        return [self.circuit]
+
 
 @jax.jit
 def _generate(generated: GeneratedModel) -> Model:
-    weights = []
-    stacks = layout_of(generated.circuit).stacks
-    for stack, bits, network in zip(stacks, generated.start, generated.networks, strict=True):
-        change = network() if isinstance(network, StackNetwork) else network
-        weight = bits.view(generated.dtype) + change
-        weights.append(semi_unitary(weight) if generated.unitary and stack.is_unitary else weight)
-    return Model(tuple(weights), generated.circuit, generated.unitary)
+    circuit = generated.circuit
+    moved = [
+        jax.lax.stop_gradient(start) + (network() if isinstance(network, StackNetwork) else network)
+        for start, network in zip(generated.start, generated.networks, strict=True)
+    ]
+    # The charges come first. Rows of different sectors then share no column, so Gram-Schmidt does
+    # not mix them, and the zeros stay.
+    pairs = zip(layout_of(circuit).stacks, within_sectors(circuit, moved), strict=True)
+    weights = [
+        semi_unitary(w) if generated.unitary and stack.is_unitary else w for stack, w in pairs
+    ]
+    return Model(tuple(weights), circuit, generated.unitary)

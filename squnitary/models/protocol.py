@@ -7,6 +7,7 @@ any pytree, such as a user's module, in which models lie among other arrays.
 import dataclasses
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar
 
 import equinox as eqx
@@ -14,14 +15,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from squnitary import _orthonormal
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.sectors import require_rows_in_sectors
 from squnitary.models.arguments import require_precision
-from squnitary.models.start import require_covered
-from squnitary.optim import stiefel
+from squnitary.models.start import looks_random, require_covered
 
 PyTree = Any  # a model, a module that holds models, or any other pytree of arrays
 Tree = TypeVar("Tree")
+
+FAR = 0.01  # an entry of WW† − I beyond which a projection would be another model
 
 
 class CircuitWeights(NamedTuple):
@@ -91,7 +94,9 @@ class Trainable(eqx.Module):
     def project(self) -> Self:
         """The nearest model whose unitary leaves have exactly orthonormal rows."""
         values = [
-            jax.tree.map(stiefel.project, value) if name in self.unitary_fields else project(value)
+            jax.tree.map(_orthonormal.project, value)
+            if name in self.unitary_fields
+            else project(value)
             for name, value in _fields(self).items()
         ]
         return eqx.tree_flatten_one_level(self)[1].unflatten(values)
@@ -112,8 +117,8 @@ class Trainable(eqx.Module):
     def record(self) -> dict[str, Any] | CircuitWeights:
         """What `sq.save` stores. By default that is a dictionary of all the fields.
 
-        Its values may be arrays, other models, circuits, bases, kinds of sum, real numbers,
-        strings, None, and tuples of these.
+        Its values may be arrays, other models, circuits, bases, real numbers, strings, None, and
+        tuples of these.
         """
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
@@ -218,6 +223,26 @@ def split(tree: Tree) -> tuple[Tree, Tree]:
     pairs = [p._split() if is_model(p) else eqx.partition(p, eqx.is_inexact_array) for p in parts]
     trained = structure.unflatten([pair[0] for pair in pairs])
     return trained, structure.unflatten([pair[1] for pair in pairs])
+
+
+def largest_drift(tree: PyTree) -> float:
+    """The largest entry of any WW† − I among the concrete unitary leaves, in double precision."""
+    entries = [0.0]
+    for leaf in compress(jax.tree.leaves(tree), unitary_leaves(tree)):
+        stack = np.atleast_2d(np.asarray(leaf))
+        for run in stack.reshape(-1, 1, *stack.shape[-2:]):
+            wide = (run.mT if run.shape[1] > run.shape[2] else run).astype(
+                np.result_type(run, float)
+            )
+            with np.errstate(over="ignore", invalid="ignore"):
+                entries.append(np.abs(wide @ wide.conj().mT - np.eye(wide.shape[1])).max())
+    return float(np.max(entries))
+
+
+def is_fitted(tree: PyTree) -> bool:
+    """Whether the circuits in it have other weights than the random ones that they began with."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: is_model(node) and bool(node._circuits))
+    return not looks_random(jax.tree.leaves(list(filter(is_model, parts))))
 
 
 def as_vector(weights: dict[int, Any], *leading: int) -> np.ndarray:

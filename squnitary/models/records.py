@@ -8,67 +8,46 @@ import msgspec
 import numpy as np
 
 import squnitary.bases
+import squnitary.layers
 from squnitary.bases import Basis
 from squnitary.circuit.charges import Charges
-from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Layer, Sum
-from squnitary.layers import LowRank, Monarch, SumKind
+from squnitary.circuit.ir import Circuit, Input, Layer, Sum
+from squnitary.circuit.products import product_kind
+from squnitary.layers import SumKind
+from squnitary.models.protocol import Trainable
 
-Classes = Mapping[str, type]
-
-
-class _Input(msgspec.Struct, tag="input", array_like=True):
-    variable: int
-    width: int
-
-
-class _Hadamard(msgspec.Struct, tag="hadamard", array_like=True):
-    inputs: tuple[int, ...]
-
-
-class _Kronecker(msgspec.Struct, tag="kronecker", array_like=True):
-    inputs: tuple[int, ...]
-
-
-class _Sum(msgspec.Struct, tag="sum", array_like=True):
-    inputs: tuple[int, ...]
-    width: int
+Classes = dict[str, type]  # the user's own, by name
+Dtype = Literal["float32", "float64", "complex64", "complex128"]
+Json = Any
 
 
 class ClassRecord(msgspec.Struct):
-    """A basis, or a kind of sum."""
+    """A basis, a kind of sum, or from version 3 on a model type of the user's own."""
 
     name: str
     builtin: bool
-    fields: dict[str, Any]
-
-
-class _SumOfKind(msgspec.Struct, tag="sum_of_kind", array_like=True):
-    inputs: tuple[int, ...]
-    width: int
-    kind: ClassRecord
-
-
-LayerRecord = _Input | _Hadamard | _Kronecker | _Sum | _SumOfKind  # the last from version 2 on
+    fields: dict[str, Json]
 
 
 class CircuitRecord(msgspec.Struct, omit_defaults=True):
     bases: list[ClassRecord]  # each distinct basis once
     variables: list[int]  # each variable's place in `bases`
-    layers: list[LayerRecord]
+    layers: list[list[Json]]  # as `_record_layer` writes them
     charges: Charges | None = None  # from version 2 on
 
 
 class ModelRecord(msgspec.Struct):
     circuit: int  # its place in the header's `circuits`
     unitary: bool
-    dtype: Literal["float32", "float64", "complex64", "complex128"]
+    dtype: Dtype
 
 
 class Header(msgspec.Struct, omit_defaults=True):
+    """Of a built-in model."""
+
     circuits: list[CircuitRecord]
     models: list[ModelRecord]
-    mixture: Literal["float32", "float64", "complex64", "complex128"] | None  # of its amplitudes
-    metadata: Any
+    mixture: Dtype | None  # of its amplitudes
     # From version 2 on:
     exponents: tuple[Annotated[int, msgspec.Meta(ge=-(2**29), le=0)], ...] | None = None
     sequence_width: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -78,31 +57,38 @@ class UnknownClassError(ValueError):
     """A file names a class that the caller has not handed over."""
 
 
-_LAYERS = {_Input: Input, _Hadamard: Hadamard, _Kronecker: Kronecker, _Sum: Sum}
-_NOUNS = {"bases": "basis", "sums": "sum"}  # by the argument of `load`
-_BUILTIN = {
-    name: getattr(squnitary.bases, name)
-    for name in squnitary.bases.__all__
-    if dataclasses.is_dataclass(getattr(squnitary.bases, name))
-} | {"LowRank": LowRank, "Monarch": Monarch}
+# By the argument of `load` that hands such classes over: what one is called, and its base class.
+_FAMILIES = {"bases": ("basis", Basis), "sums": ("sum", SumKind), "models": ("model", Trainable)}
+_BUILT_IN = {
+    kind.__name__: kind
+    for kind in (*squnitary.bases.BUILT_IN.values(), *squnitary.layers.BUILT_IN.values())
+}
 
 
-def record_circuit(circuit: Circuit, classes: dict[str, type]) -> CircuitRecord:
+def by_name(**arguments: Iterable[type]) -> Classes:
+    """The classes that were handed to `load`."""
+    classes = {}
+    for argument, given in arguments.items():
+        noun, base = _FAMILIES[argument]
+        listed: Any = [given] if isinstance(given, type | base) else given
+        for kind in listed:
+            if not (isinstance(kind, type) and issubclass(kind, base)):
+                raise TypeError(f"{argument} must list {noun} classes, and {kind!r} is not one.")
+            classes[kind.__name__] = kind
+    return classes
+
+
+def record_circuit(circuit: Circuit, classes: Classes) -> CircuitRecord:
     """`classes` collects the user's own classes, whose names must differ within a file."""
     places: dict[Basis, int] = {}
     variables = [places.setdefault(basis, len(places)) for basis in circuit.bases]
-    bases = [_record_instance(basis, classes) for basis in places]
-    kinds = {kind: _record_instance(kind, classes) for kind in _kinds_of(circuit)}
-    for instance, record in [*zip(places, bases, strict=True), *kinds.items()]:
-        if _restore_instance(record, classes) != instance:
-            raise TypeError(
-                f"Cannot save {instance!r}: its fields do not rebuild an equal {_noun(instance)}."
-            )
+    bases = [record_value(basis, "a basis", classes) for basis in places]
+    kinds = {kind: record_value(kind, "a sum", classes) for kind in _kinds_of(circuit)}
     layers = [_record_layer(layer, kinds) for layer in circuit.layers]
     return CircuitRecord(bases, variables, layers, circuit.charges)
 
 
-def identify_circuit(circuit: Circuit) -> Any:
+def identify_circuit(circuit: Circuit) -> Json:
     """JSON data that tells circuits apart: the record, or of bases that have none their sizes."""
     try:
         return record_circuit(circuit, {})
@@ -120,80 +106,50 @@ def restore_circuit(record: CircuitRecord, classes: Classes) -> Circuit:
     return Circuit(layers, [bases[place] for place in record.variables], record.charges)
 
 
-def by_name(bases: Iterable[type], sums: Iterable[type]) -> Classes:
-    classes = {}
-    for argument, given, base in (("bases", bases, Basis), ("sums", sums, SumKind)):
-        listed: Any = [given] if isinstance(given, type | base) else given
-        for each in listed:
-            if not (isinstance(each, type) and issubclass(each, base)):
-                raise TypeError(
-                    f"{argument} must list {_NOUNS[argument]} classes, and {each!r} is not one."
-                )
-            classes[each.__name__] = each
-    return classes
-
-
 def _kinds_of(circuit: Circuit) -> list[SumKind]:
     sums = (layer for layer in circuit.layers if isinstance(layer, Sum))
     return list(dict.fromkeys(layer.kind for layer in sums if layer.kind is not None))
 
 
-def _noun(instance: Basis | SumKind) -> str:
-    return _NOUNS["bases" if isinstance(instance, Basis) else "sums"]
-
-
-def _restore_layer(record: LayerRecord, classes: Classes) -> Layer:
-    if isinstance(record, _SumOfKind):
-        return Sum(record.inputs, record.width, _restore_instance(record.kind, classes, "sums"))
-    return _LAYERS[type(record)](*msgspec.structs.astuple(record))
-
-
-def _record_layer(layer: Layer, kinds: Mapping[SumKind, ClassRecord]) -> LayerRecord:
+def _record_layer(layer: Layer, kinds: Mapping[SumKind, ClassRecord]) -> list[Json]:
     if isinstance(layer, Input):
-        return _Input(int(layer.variable), int(layer.width))
-    inputs = tuple(map(int, layer.inputs))
-    if isinstance(layer, Sum) and layer.kind is not None:
-        return _SumOfKind(inputs, int(layer.width), kinds[layer.kind])
-    if isinstance(layer, Sum):
-        return _Sum(inputs, int(layer.width))
-    return _Hadamard(inputs) if isinstance(layer, Hadamard) else _Kronecker(inputs)
+        return ["input", int(layer.variable), int(layer.width)]
+    inputs = list(map(int, layer.inputs))
+    if not isinstance(layer, Sum):
+        return [layer.product.name, inputs]
+    if layer.kind is None:
+        return ["sum", inputs, int(layer.width)]
+    return ["sum_of_kind", inputs, int(layer.width), kinds[layer.kind]]  # from version 2 on
 
 
-def _record_instance(instance: Basis | SumKind, classes: dict[str, type]) -> ClassRecord:
-    kind = type(instance)
+def _restore_layer(record: list[Json], classes: Classes) -> Layer:
+    """`Circuit` checks the numbers."""
+    match record:
+        case ["input", variable, width]:
+            return Input(variable, width)
+        case ["sum", inputs, width]:
+            return Sum(inputs, width)
+        case ["sum_of_kind", inputs, width, kind]:
+            kind = _restore_instance(msgspec.convert(kind, ClassRecord), classes, "sums")
+            return Sum(inputs, width, kind)
+        case [str(product), inputs]:
+            return product_kind(product).layer(inputs)
+    raise ValueError(f"{str(record)[:80]} is no layer")
+
+
+def record_class(kind: type, fields: dict[str, Json], classes: Classes) -> ClassRecord:
+    """The record of an instance with these fields. A class of the user's own joins `classes`."""
     name = kind.__name__
-    if not dataclasses.is_dataclass(instance):
-        raise TypeError(f"Cannot save the {_noun(instance)} {name}. Make it a frozen dataclass.")
-    builtin = _BUILTIN.get(name) is kind
-    if not builtin and classes.setdefault(name, kind) is not kind:
-        raise TypeError(
-            f"Cannot save two different {_noun(instance)} classes that are both named {name}."
-        )
-    fields = {
-        field.name: _record_value(getattr(instance, field.name), f"{name}.{field.name}", classes)
-        for field in dataclasses.fields(instance)
-        if field.init
-    }
-    return ClassRecord(name, builtin, fields)
+    is_built_in = _BUILT_IN.get(name) is kind
+    if not is_built_in and classes.setdefault(name, kind) is not kind:
+        raise TypeError(f"Cannot save two different classes that are both named {name}.")
+    return ClassRecord(name, is_built_in, fields)
 
 
-def _record_value(value: Any, place: str, classes: dict[str, type]) -> Any:
-    if isinstance(value, Basis):
-        return msgspec.structs.asdict(_record_instance(value, classes))
-    if isinstance(value, tuple):
-        return [_record_value(each, place, classes) for each in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise TypeError(
-        f"Cannot save {place}, a {type(value).__name__}. A field may hold real numbers, strings, "
-        "None, other bases and tuples of these."
-    )
-
-
-def _restore_instance(record: ClassRecord, classes: Classes, argument: str = "bases") -> Any:
-    noun = _NOUNS[argument]
-    kind: Any = (_BUILTIN if record.builtin else classes).get(record.name)
+def restore_class(record: ClassRecord, classes: Classes, argument: str) -> Any:
+    """The class that a record names. `argument` is the one of `load` that would hand it over."""
+    noun, base = _FAMILIES[argument]
+    kind = (_BUILT_IN if record.builtin else classes).get(record.name)
     if kind is None and record.builtin:
         raise UnknownClassError(
             f"is from a newer squnitary, which has the {noun} {record.name!r}. Upgrade squnitary."
@@ -203,21 +159,55 @@ def _restore_instance(record: ClassRecord, classes: Classes, argument: str = "ba
             f"uses the {noun} {record.name!r}, which is not part of squnitary. "
             f"Import that class and hand it over: sq.load(path, {argument}=[{record.name}])."
         )
-    fields = {name: _restore_value(value, classes) for name, value in record.fields.items()}
+    if not issubclass(kind, base):
+        raise ValueError(f"{record.name} is no {noun}")
+    return kind
+
+
+def record_value(value: object, place: str, classes: Classes) -> Json:
+    """A basis, a kind of sum, or a field of one. Errors call it `place`."""
+    if isinstance(value, tuple):
+        return [record_value(item, place, classes) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, int | float | str):
+        return value
+    name = type(value).__name__
+    if not isinstance(value, Basis | SumKind):
+        raise TypeError(
+            f"Cannot save {place}, a {name}. A field may hold real numbers, strings, None, bases "
+            "and tuples of these. That of a model may also hold arrays, circuits and models; for "
+            "anything else, give the model its own record and from_record."
+        )
+    argument = "bases" if isinstance(value, Basis) else "sums"
+    noun, _ = _FAMILIES[argument]
+    if not dataclasses.is_dataclass(value):
+        raise TypeError(f"Cannot save the {noun} {name}. Make it a frozen dataclass.")
+    names = [field.name for field in dataclasses.fields(value) if field.init]
+    fields = {key: record_value(getattr(value, key), f"{name}.{key}", classes) for key in names}
+    record = record_class(type(value), fields, classes)
+    if _restore_instance(record, classes, argument) != value:
+        raise TypeError(f"Cannot save {value!r}: its fields do not rebuild an equal {noun}.")
+    return record
+
+
+def restore_value(value: Json, classes: Classes) -> Any:
+    """Undo `record_value`, for a basis or a field."""
+    if isinstance(value, dict | ClassRecord):
+        return _restore_instance(msgspec.convert(value, ClassRecord), classes)
+    if isinstance(value, list):
+        return tuple(restore_value(item, classes) for item in value)
+    return value
+
+
+def _restore_instance(record: ClassRecord, classes: Classes, argument: str = "bases") -> Any:
+    kind = restore_class(record, classes, argument)
+    fields = {name: restore_value(value, classes) for name, value in record.fields.items()}
     try:
         return kind(**fields)
     except (TypeError, ValueError) as error:
         if record.builtin:
             raise
         raise UnknownClassError(
-            f"has a {noun} {record.name!r} with the fields {list(fields)}, "
+            f"has a {_FAMILIES[argument][0]} {record.name!r} with the fields {list(fields)}, "
             f"which the class of that name does not accept: {error}"
         ) from error
-
-
-def _restore_value(value: Any, classes: Classes) -> Any:
-    if isinstance(value, dict):
-        return _restore_instance(msgspec.convert(value, ClassRecord), classes)
-    if isinstance(value, list):
-        return tuple(_restore_value(each, classes) for each in value)
-    return value

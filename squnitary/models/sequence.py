@@ -1,5 +1,6 @@
 """A unitary chain with tied weights, for sequences of any length."""
 
+import math
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,25 +12,35 @@ from jax.typing import ArrayLike, DTypeLike
 
 from squnitary import _planar
 from squnitary._checks import require_integer, require_room
-from squnitary._compiler.parallel.rows import by_rows, can_run_in_pieces, is_concrete, to_device
-from squnitary._compiler.queries.request import bad_values, namespace
+from squnitary._compiler.numbers import Scaled, namespace
+from squnitary._compiler.parallel.rows import (
+    by_rows,
+    can_run_in_pieces,
+    is_concrete,
+    to_device,
+)
+from squnitary._compiler.queries.request import bad_values
+from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Categorical, Discrete, check_orthonormal
-from squnitary.circuit.ir import Circuit, Input, Kronecker, Layer, Sum
-from squnitary.models import drift
+from squnitary.circuit import Circuit, Input, Kronecker, Sum
 from squnitary.models import sequence_steps as steps
 from squnitary.models.arguments import require_possible, require_precision, require_resolution
 from squnitary.models.compiler import generator_of
 from squnitary.models.methods import query
-from squnitary.models.model import Model, project_all, weight_dtype
+from squnitary.models.model import Model, weight_dtype
+from squnitary.models.protocol import FAR, CircuitWeights, Trainable, largest_drift
 from squnitary.models.ragged import Ragged, is_batch
-from squnitary.models.sequence_steps import Chain, Prefix, symbol_circuit
-from squnitary.optim.stiefel import orthonormalize
+from squnitary.models.sequence_steps import Chain, symbol_circuit
+from squnitary.models.start import markov_chain, noisy_transition, require_covered
+
+Sequences = Any  # one sequence, a list of them, or a table in which NaN follows the end of a row
 
 _BLOCK_ROWS = 256
+_ROUNDING = 100  # machine epsilons, in an entry of WW† − I
 _WINDOW = 64  # symbols of each row in one call, so that a new length compiles nothing
 
 
-class SequenceModel(eqx.Module):
+class SequenceModel(Trainable):
     """p(x₁ … xₙ) = ‖v Aₓ₁ ⋯ Aₓₙ‖², for a unit row v and matrices with Σₓ AₓAₓ† = I.
 
     That is the probability that a sequence begins so, and it sums to 1 at every length. For a
@@ -52,11 +63,19 @@ class SequenceModel(eqx.Module):
 
     Raises:
         ValueError: past 2²⁹ parameters, or if a basis of your own is not orthonormal.
+
+    Example:
+        >>> chain = sq.SequenceModel(sq.Categorical(3), width=4)
+        >>> chain.log_prob([[0, 2, 1], [1]]).shape
+        (2,)
     """
 
     start: Array
     transition: Array
     basis: Basis = eqx.field(static=True)
+
+    unitary_fields = ("start", "transition")
+    takes_sequences = True
 
     def __init__(
         self,
@@ -112,14 +131,18 @@ class SequenceModel(eqx.Module):
         dtype = np.dtype(dtype or jax.dtypes.canonicalize_dtype(natural))
         if natural.kind == "c" and dtype.kind != "c":
             raise ValueError(f"Complex weights do not fit the real dtype {dtype}.")
-        weights = vector[None], stack.swapaxes(0, 1).reshape(width, -1)
-        if xp is np and not all(
-            drift.measure(np.asarray(w), natural).largest <= drift.FAR for w in weights
-        ):
+        model = cls._of(basis, vector, stack.swapaxes(0, 1), dtype)
+        if xp is np and not largest_drift(model) <= FAR:
             raise ValueError("start must have the length 1, and the matrices Σ AA† = I.")
+        return model
+
+    @classmethod
+    def _of(cls, basis: Basis, start: Any, transition: Any, dtype: np.dtype) -> Self:
+        """With any weights, which may be far from unitary."""
         with jax.ensure_compile_time_eval():  # the smallest model checks the basis and the dtype
             structure = jax.tree.structure(cls(basis, width=1, dtype=dtype))
-        return structure.unflatten([jnp.asarray(each.astype(dtype)) for each in weights])
+            weights = start[None], transition.reshape(len(start), -1)
+            return structure.unflatten([jnp.asarray(weight.astype(dtype)) for weight in weights])
 
     @property
     def matrices(self) -> Array:
@@ -146,13 +169,26 @@ class SequenceModel(eqx.Module):
         return self.width + self.basis.size * self.width**2
 
     @query
-    def log_prob(self, x: Any) -> Array:
-        """log p of each sequence in nats, (batch,). An impossible one gives −inf."""
-        _, logs = self._read(x)
+    def log_prob(self, x: Sequences, *, clip: float | None = None) -> Array:
+        """log p of each sequence in nats, (batch,). An impossible one gives −inf.
+
+        Args:
+            x: the sequences.
+            clip: changes only the gradient, for training. With it, no position gets more than that
+                multiple of what the last one gets from the sequence.
+
+        Raises:
+            ValueError: for a bad symbol, with its row and position, or a `clip` below 1.
+        """
+        if clip is not None and not clip >= 1:
+            raise ValueError(
+                f"clip must be at least 1, or None for the exact gradient, not {clip}."
+            )
+        _, logs = self._read(x, clip)
         return _finish(logs, x)
 
     @query
-    def log_next(self, x: Any) -> Array:
+    def log_next(self, x: Sequences) -> Array:
         """log p(next symbol | x), (batch, states).
 
         Raises:
@@ -173,7 +209,7 @@ class SequenceModel(eqx.Module):
         return self.extend(key, np.zeros((require_integer("n", n, 0), 0)), length)
 
     @query
-    def extend(self, key: Array, x: Any, length: int) -> Array:
+    def extend(self, key: Array, x: Sequences, length: int) -> Array:
         """(batch, length): exact draws of the symbols that follow each sequence.
 
         With the same key, a longer continuation begins with the shorter one.
@@ -203,19 +239,19 @@ class SequenceModel(eqx.Module):
         """The first `length` symbols as a `Model`, which answers every other query.
 
         It has one more variable, the last, for the bond that the chain leaves open. Leave that one
-        missing. Weights that have drifted from the manifold are projected.
+        missing. Weights that have drifted a little from the manifold are projected.
 
         Raises:
-            ValueError: past 2²⁹ parameters. Each position has its own copy of the weights.
+            ValueError: past 2²⁹ parameters. Each position has its own copy of the weights. Also
+                for weights far from the manifold, which under a trace give NaN.
         """
         length = require_integer("length", length)
         entries = length * (self.num_parameters + self.basis.size**2)
         require_room(entries, "The unrolled model", "Unroll fewer symbols.")
-        is_unitary = is_concrete(self) and not drift.has_drifted([self.start, self.transition])
-        unitary = self if is_unitary else self.project()
+        unitary = self._nearly_as_it_is()
         xp = np if is_concrete(unitary) else jnp
         transition = xp.asarray(unitary.transition)
-        layers: list[Layer] = [Input(length, self.width)]
+        layers: list = [Input(length, self.width)]
         weights: dict[int, Any] = {0: np.eye(self.width, dtype=self.dtype)}
         for position in reversed(range(length)):
             below = len(layers) - 1
@@ -231,13 +267,27 @@ class SequenceModel(eqx.Module):
     def project(self) -> Self:
         """The nearest exactly unitary model."""
         require_precision(self.dtype)
-        return project_all(self)
+        return _project(self)
 
-    @property
-    def _unitary_leaves(self) -> list[bool]:
-        return [True] * len(jax.tree.leaves(self))
+    def start_from(self, rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
+        """The Markov model of the commonest contexts. `sq.initialize` calls this."""
+        start, matrices = markov_chain(self.basis, self.width, rows, weights, rng)
+        return self._of(self.basis, start, noisy_transition(matrices, self.dtype, rng), self.dtype)
 
-    def validate(self, x: Any) -> None:
+    def record(self) -> CircuitWeights:
+        """What `sq.save` stores."""
+        vector = np.concatenate([np.ravel(np.asarray(w)) for w in (self.start, self.matrices)])
+        return CircuitWeights(self._circuits, [vector], True, sequence_width=self.width)
+
+    @classmethod
+    def from_record(cls, record: CircuitWeights) -> Self:
+        """Undo `record`."""
+        [basis] = record.circuits[0].bases
+        start, matrices = np.split(record.vectors[0], [record.sequence_width or 0])
+        transition = matrices.reshape(basis.size, len(start), -1).swapaxes(0, 1)
+        return cls._of(basis, start, transition, start.dtype)
+
+    def validate(self, x: Sequences) -> None:
         """Raise as a query would for these sequences, without running one."""
         self._checked(x)
 
@@ -245,13 +295,53 @@ class SequenceModel(eqx.Module):
         # A gradient or an optimiser's state is a SequenceModel too, and may hold anything.
         return f"SequenceModel({self.basis!r}, transition: {eqx.tree_pformat(self.transition)})"
 
+    def _log_likelihood(
+        self, rows: Array, *, complete: bool, clip: float | None, on_manifold: bool
+    ) -> Array:
+        return self.log_prob(rows, clip=clip)
+
+    @property
+    def _circuits(self) -> list[Circuit]:
+        return [symbol_circuit(self.basis)]
+
+    def _stored_circuits(self) -> list[tuple[Circuit, int]]:
+        return [(symbol_circuit(self.basis), self.num_parameters)]
+
+    def _require_learnable(self, rows: np.ndarray) -> None:
+        if len(rows) > 1 and np.isnan(rows[:, 1:]).all():
+            raise ValueError(
+                "Every training sequence has one symbol, so nothing can be learned of what follows "
+                "what. Each row is one sequence: cut a series of shape (T, 1) into rows, as with "
+                "np.array_split(series.ravel(), len(series) // 128)."
+            )
+        require_covered([self.basis], rows.reshape(-1, 1))
+
+    def _learning_rate(self, optimizer: str) -> float | None:
+        """It has one matrix in place of hundreds, so a step's length follows that one's norm."""
+        has_fixed_length = optimizer not in ("landing", "landing_plain")
+        return min(round(0.08 * math.sqrt(self.width), 3), 0.5) if has_fixed_length else None
+
+    def _nearly_as_it_is(self) -> Self:
+        """The unitary model with this distribution. Weights far from the manifold have none."""
+        if not is_concrete(self):
+            grams = [_planar.matmul(w, w.conj().T) for w in (self.start, self.transition)]
+            drift = jnp.stack([abs(gram - jnp.eye(len(gram))).max() for gram in grams]).max()
+            return jax.tree.map(lambda w: jnp.where(drift <= FAR, w, jnp.nan), self.project())
+        drift = largest_drift(self)
+        if not drift <= FAR:
+            raise ValueError(
+                f"An entry of WW† − I is {drift:.2g}, so no unitary model has this distribution. "
+                "Train with sq.fit or sq.landing_pc, or unroll .project(), which is another one."
+            )
+        return self if drift <= _ROUNDING * np.finfo(self.dtype).eps else self.project()
+
     @property
     def _chain(self) -> Chain:
         require_precision(self.dtype)
         require_resolution(symbol_circuit(self.basis), self.dtype)
         return Chain(self.start, self.transition, self.basis)
 
-    def _checked(self, x: Any) -> Ragged:
+    def _checked(self, x: Sequences) -> Ragged:
         rows = Ragged.of("x", x)
         is_bad = bad_values(symbol_circuit(self.basis), rows.symbols[:, None], None)
         for index in np.flatnonzero(is_bad)[:1]:
@@ -262,28 +352,35 @@ class SequenceModel(eqx.Module):
             )
         return rows
 
-    def _read(self, x: Any) -> tuple[Prefix, Any]:
+    def _read(self, x: Sequences, clip: float | None = None) -> tuple[Scaled, Any]:
         """The prefix that each sequence is, and its log probability."""
         chain = self._chain
         if not is_concrete(x):
-            return _read_at_once(chain, jnp.atleast_2d(jnp.asarray(x)))
+            return _read_at_once(chain, jnp.atleast_2d(jnp.asarray(x)), clip)
         rows = self._checked(x)
         if not can_run_in_pieces((chain, rows.lengths)):
-            return _read_at_once(chain, rows[:])
+            return _read_at_once(chain, rows[:], clip)
         # Rows of like length share a block, which then ends with the longest of them.
         order = np.argsort(rows.lengths)
-        blocks = np.split(order, range(_BLOCK_ROWS, len(order), _BLOCK_ROWS))
-        answers = [_read_in_windows(chain, rows, block) for block in blocks]
+        answers = [
+            _read_in_windows(chain, rows, block)
+            for block in np.split(order, range(_BLOCK_ROWS, len(order), _BLOCK_ROWS))
+        ]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *answers)
 
 
-def _read_at_once(chain: Chain, table: Any) -> tuple[Prefix, Array]:
+_project = jax.jit(Trainable.project)
+
+
+def _read_at_once(
+    chain: Chain, table: Array | np.ndarray, clip: float | None
+) -> tuple[Scaled, Array]:
     if table.ndim != 2:
         raise ValueError(f"x has shape {table.shape}, but it must be (batch, length).")
-    return steps.advance(chain, (steps.begin(chain, np.zeros(len(table), bool)), table))
+    return steps.advance(chain, (steps.begin(chain, np.zeros(len(table), bool)), table), clip)
 
 
-def _read_in_windows(chain: Chain, rows: Ragged, block: np.ndarray) -> tuple[Prefix, np.ndarray]:
+def _read_in_windows(chain: Chain, rows: Ragged, block: np.ndarray) -> tuple[Scaled, np.ndarray]:
     prefix = by_rows(steps.begin, chain, np.zeros(len(block), bool))
     total = np.zeros(len(block))  # in double precision, since it may have millions of terms
     for first in range(0, rows.lengths[block].max(), _WINDOW):
@@ -298,5 +395,5 @@ def _unless_bad(logs: Any, answer: Any) -> Any:
     return xp.where(xp.isfinite(logs)[:, None], answer, np.nan)
 
 
-def _finish(answer: Any, x: Any) -> Array:
+def _finish(answer: Any, x: Sequences) -> Array:
     return to_device(answer if is_batch(x) else answer[0])

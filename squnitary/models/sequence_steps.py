@@ -1,8 +1,14 @@
 """A tied chain, read from its root: v ← vAₓ, and p(x | prefix) = ‖vAₓ‖² / Σᵧ ‖vAᵧ‖².
 
-The sum is ‖v‖² on the manifold. Computing it keeps the model normalised between Landing's steps.
+The sum is v (Σᵧ AᵧAᵧ†) v†, which is ‖v‖² on the manifold. Computing it keeps the model normalised
+for any weights, whatever optimiser moves them.
+
+A *prefix* is each row's vector v up to a factor, as a `Scaled` array (rows, width) with an exponent
+for each unit. A unit may trail far behind the others and come back after later symbols, as the
+unlikely class does in a mixture of Markov chains.
 """
 
+import math
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -11,22 +17,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit.evidence import features, is_state
-from squnitary._compiler.emit.scaled import (
-    exponent_of,
-    log_mass,
-    power_of_two,
-    times_power_of_two,
-)
+from squnitary._compiler import numbers
+from squnitary._compiler.evidence import features, is_state
 from squnitary._compiler.lower.nodes import is_one_hot
+from squnitary._compiler.numbers import Scaled, log_mass, scaled
 from squnitary._planar import einsum, matmul
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit, Input
 from squnitary.models.model import Model
 
 DRAWN_AT_ONCE = 32  # symbols of each row, in one call
-_TRAILING = -30  # a unit that is this many bits below the largest gets an exponent of its own
-_NO_EXPONENT = -(2**30)
+_UNITS = (1,)  # the axis of a prefix's units
 
 
 class Chain(eqx.Module):
@@ -41,22 +42,6 @@ class Chain(eqx.Module):
         return jnp.finfo(self.start.dtype).dtype
 
 
-class Prefix(NamedTuple):
-    """Each row's vector v = units · 2^exponents, up to a factor. Both are (rows, width).
-
-    An exponent is zero unless its unit trails so far that it would be lost. Later symbols may
-    bring such a unit back, as they do the unlikely class in a mixture of Markov chains.
-    """
-
-    units: Array
-    exponents: Array
-
-    @property
-    def leading(self) -> Array:
-        """v without the trailing units, which add nothing to its length."""
-        return jnp.where(self.exponents == 0, self.units, 0)
-
-
 @lru_cache(maxsize=64)
 def symbol_circuit(basis: Basis) -> Circuit:
     """The circuit of one symbol."""
@@ -64,14 +49,15 @@ def symbol_circuit(basis: Basis) -> Circuit:
 
 
 @jax.jit
-def begin(chain: Chain, rows: Array) -> Prefix:
+def begin(chain: Chain, rows: Array) -> Scaled:
     """The empty prefix, for each entry of `rows`."""
-    units = jnp.broadcast_to(chain.start, (len(rows), chain.start.shape[1]))
-    return _rescaled(units, jnp.zeros(units.shape, jnp.int32))[0]
+    return scaled(jnp.broadcast_to(chain.start, (len(rows), chain.start.shape[1])))
 
 
-@jax.jit
-def advance(chain: Chain, per_row: tuple[Prefix, Array]) -> tuple[Prefix, Array]:
+@jax.jit(static_argnames="clip")
+def advance(
+    chain: Chain, per_row: tuple[Scaled, Array], clip: float | None = None
+) -> tuple[Scaled, Array]:
     """The prefixes after the symbols (rows, length), and the symbols' log probability, (rows,).
 
     NaN ends a row. A row with a bad symbol, or with one after its end, gives NaN.
@@ -82,11 +68,15 @@ def advance(chain: Chain, per_row: tuple[Prefix, Array]) -> tuple[Prefix, Array]
 
     # Without this the gradient would keep a matrix for each symbol, and not just a vector.
     @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-    def unless_all_ended(prefix: Prefix, symbols: Array) -> tuple[Prefix, Array]:
-        def idle(prefix: Prefix, symbols: Array) -> tuple[Prefix, Array]:
+    def unless_all_ended(prefix: Scaled, symbols: Array) -> tuple[Scaled, Array]:
+        def idle(prefix: Scaled, symbols: Array) -> tuple[Scaled, Array]:
             return prefix, jnp.zeros_like(symbols)
 
-        return jax.lax.cond(jnp.isnan(symbols).all(), idle, step.take, prefix, symbols)
+        def take(prefix: Scaled, symbols: Array) -> tuple[Scaled, Array]:
+            taken = step.take(prefix, symbols)
+            return taken if clip is None else _with_bounded_gradient(clip, taken)
+
+        return jax.lax.cond(jnp.isnan(symbols).all(), idle, take, prefix, symbols)
 
     prefix, logs = jax.lax.scan(unless_all_ended, prefix, x.T)
     has_ended = jnp.isnan(x)
@@ -97,19 +87,19 @@ def advance(chain: Chain, per_row: tuple[Prefix, Array]) -> tuple[Prefix, Array]
 
 
 @jax.jit
-def log_next(chain: Chain, prefix: Prefix) -> Array:
+def log_next(chain: Chain, prefix: Scaled) -> Array:
     """(rows, states). One step for each state is exact, also where only a trailing unit fits it."""
     assert isinstance(chain.basis, Discrete)
     step = _Step.of(chain)
 
     def of_state(state: Array) -> Array:
-        return step.take(prefix, jnp.full(len(prefix.units), state))[1]
+        return step.take(prefix, jnp.full(len(prefix.mantissa), state))[1]
 
     return jax.lax.map(of_state, jnp.arange(chain.basis.states, dtype=chain.real_dtype)).T
 
 
 @jax.jit
-def draw(shared: tuple[Chain, Array, Array], per_row: tuple[Prefix, Array]) -> tuple[Prefix, Array]:
+def draw(shared: tuple[Chain, Array, Array], per_row: tuple[Scaled, Array]) -> tuple[Scaled, Array]:
     """The prefixes after one draw for each position, and the draws, (rows, positions).
 
     Args:
@@ -117,13 +107,13 @@ def draw(shared: tuple[Chain, Array, Array], per_row: tuple[Prefix, Array]) -> t
         per_row: the prefixes and the rows' numbers. A draw depends on its row and its position.
     """
     chain, key, positions = shared
-    prefix, numbers = per_row
-    row_keys = jax.vmap(partial(jax.random.fold_in, key))(numbers)
+    prefix, row_numbers = per_row
+    row_keys = jax.vmap(partial(jax.random.fold_in, key))(row_numbers)
     step = _Step.of(chain)
 
-    def draw_one(prefix: Prefix, position: Array) -> tuple[Prefix, Array]:
+    def draw_one(prefix: Scaled, position: Array) -> tuple[Scaled, Array]:
         keys = jax.vmap(jax.random.fold_in, (0, None))(row_keys, position)
-        joint = einsum("bk,mkj->bmj", prefix.leading, step.matrices)
+        joint = einsum("bk,mkj->bmj", prefix.shared(_UNITS).mantissa, step.matrices)
         symbols = jax.vmap(partial(_draw_symbol, chain.basis))(keys, joint).astype(chain.real_dtype)
         return step.take(prefix, symbols)[0], symbols
 
@@ -145,62 +135,84 @@ def _draw_symbol(basis: Basis, key: Array, joint: Array) -> Array:
 
 
 class _Step(NamedTuple):
+    """What all positions share. A common factor of the matrices cancels, so their largest is 1."""
+
     basis: Basis
     matrices: Array  # (basis size, width, width)
     gram: Array  # Σₓ AₓAₓ†
+    depth: Array  # of the matrices
 
     @classmethod
     def of(cls, chain: Chain) -> "_Step":
         width = len(chain.transition)
-        matrices = chain.transition.reshape(width, -1, width).swapaxes(0, 1)
-        return cls(chain.basis, matrices, matmul(chain.transition, chain.transition.conj().T))
+        transition = scaled(chain.transition, (0, 1)).mantissa
+        matrices = transition.reshape(width, -1, width).swapaxes(0, 1)
+        gram = matmul(transition, transition.conj().T)
+        return cls(chain.basis, matrices, gram, _depth(scaled(transition), 0))
 
-    def take(self, prefix: Prefix, symbols: Array) -> tuple[Prefix, Array]:
+    def take(self, prefix: Scaled, symbols: Array) -> tuple[Scaled, Array]:
         """The next prefixes, and log p(symbol | prefix). A row that ends or is impossible stays."""
-        matrices, exponent = self._matrices_at(symbols)
-        product = jax.lax.cond(prefix.exponents.any(), _by_unit, _plainly, prefix, matrices)
-        following, scale = _rescaled(*product)
-        mass = _squares(following.leading).sum(1)
-        total = (matmul(prefix.leading, self.gram) * prefix.leading.conj()).real.sum(1)
-        logs = log_mass(mass / total, scale + exponent)
-        has_ended = jnp.isnan(symbols)
-        stays = (has_ended | (mass == 0))[:, None]
-        following = jax.tree.map(partial(jnp.where, stays), prefix, following)
-        return following, jnp.where(has_ended, 0, logs)
-
-    def _matrices_at(self, symbols: Array) -> tuple[Array, Array | int]:
-        """Aₓ for each row, and a power of two."""
+        vector = prefix.shared(_UNITS)
+        depth = self.depth + _depth(prefix, vector.exponent)
         if is_one_hot(self.basis):
             index = jnp.nan_to_num(symbols).astype(jnp.int32)
-            return jnp.take(self.matrices, index, axis=0, mode="clip"), 0
-        functions, exponent = features(self.basis, symbols)
-        return einsum("bm,mkj->bkj", functions.astype(self.matrices.dtype), self.matrices), exponent
+            functions, exponent = None, 0
+            matrices = jnp.take(self.matrices, index, axis=0, mode="clip")
+        else:
+            functions, exponent = features(self.basis, symbols)
+            functions = functions.astype(self.matrices.dtype)
+            matrices = einsum("bm,mkj->bkj", functions, self.matrices)
+            depth += _depth(scaled(functions), 0)
+
+        def plainly() -> Scaled:
+            return scaled(einsum("bk,bkj->bj", vector.mantissa, matrices))
+
+        def term_by_term() -> Scaled:
+            relative = Scaled(prefix.mantissa, prefix.exponent - vector.exponent)
+            exact = scaled(matrices)
+            if functions is not None:
+                exact = numbers.einsum("bm,mkj->bkj", scaled(functions), scaled(self.matrices))
+            return numbers.einsum("bk,bkj->bj", relative, exact).normalised()
+
+        # A term is a product of one number of each kind, so it is no deeper than their sum.
+        following = jax.lax.cond(depth < -jnp.finfo(symbols.dtype).minexp, plainly, term_by_term)
+        leading = following.shared(_UNITS)
+        mass = _squares(leading.mantissa).sum(1)
+        total = (matmul(vector.mantissa, self.gram) * vector.mantissa.conj()).real.sum(1)
+        logs = log_mass(mass / total, leading.exponent[:, 0] + exponent)
+        following = Scaled(following.mantissa, following.exponent - leading.exponent)
+        has_ended = jnp.isnan(symbols)
+        return numbers.where(has_ended | (mass == 0), prefix, following), jnp.where(
+            has_ended, 0, logs
+        )
 
 
-def _plainly(prefix: Prefix, matrices: Array) -> tuple[Array, Array]:
-    return einsum("bk,bkj->bj", prefix.units, matrices), prefix.exponents
+def _depth(number: Scaled, exponent: Array | int) -> Array:
+    """By how many bits, at most, an entry that is not zero lies below 2^exponent."""
+    return jnp.where(number.mantissa == 0, 0, exponent - number.exponent + 1).max(initial=0)
 
 
-def _by_unit(prefix: Prefix, matrices: Array) -> tuple[Array, Array]:
-    """vAₓ, with each entry at the exponent of the largest unit that reaches it."""
-    terms = prefix.units[:, :, None] * matrices
-    before = prefix.exponents[:, :, None]
-    after = jnp.where(terms != 0, before, _NO_EXPONENT).max(1)
-    after = jnp.where(after == _NO_EXPONENT, 0, after)
-    factors = power_of_two(jnp.minimum(before - after[:, None], 0), terms.real.dtype)
-    return (terms * factors.astype(terms.dtype)).sum(1), after
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_bounded_gradient(clip: float, taken: tuple[Scaled, Array]) -> tuple[Scaled, Array]:
+    """The results of a step as they are, but the vector passes on a gradient of bounded length.
+
+    If log p has the cotangent c, then its own term gives a unit vector v the gradient 2c along v.
+    That is all that the last position gets. Later terms do not depend on the length of v, so their
+    gradient is orthogonal to it. Cutting that to 2c √(clip² − 1) bounds the whole by clip · 2c.
+    """
+    return taken
 
 
-def _rescaled(units: Array, exponents: Array) -> tuple[Prefix, Array]:
-    """The vectors with their largest unit near 1, and the power of two that was taken out."""
-    sizes = jnp.maximum(jnp.abs(units.real), jnp.abs(units.imag))
-    bits = jnp.where(sizes > 0, exponents + exponent_of(sizes), _NO_EXPONENT)
-    scale = jnp.where((sizes > 0).any(1), bits.max(1), 0)[:, None]
-    own = jnp.where((sizes > 0) & (bits - scale < _TRAILING), bits - scale, 0)
-    shifts = exponents - scale - own
-    # A zero stays zero at any scale, but its gradient would overflow.
-    shifts = jnp.where(sizes > 0, shifts, jnp.minimum(shifts, -_TRAILING))
-    return Prefix(times_power_of_two(units, shifts), own), scale[:, 0]
+def _bound_gradient(clip: float, prefix: Scaled, cotangents: tuple[Scaled, Array]) -> tuple:
+    by_prefix, by_logs = cotangents
+    gradient = numbers.times_power_of_two(by_prefix.mantissa, -prefix.exponent)
+    length = jnp.sqrt(_squares(gradient).sum(1) * _squares(prefix.plain()).sum(1))
+    most = 2 * jnp.abs(by_logs) * math.sqrt(clip**2 - 1)
+    factor = jnp.where(length > most, most / length, 1)[:, None].astype(gradient.dtype)
+    return ((by_prefix._replace(mantissa=by_prefix.mantissa * factor), by_logs),)
+
+
+_with_bounded_gradient.defvjp(lambda clip, taken: (taken, taken[0]), _bound_gradient)
 
 
 def _squares(amplitudes: Array) -> Array:

@@ -9,25 +9,25 @@ Markov model.
 Rows are (rows, variables) with NaN for a missing value, and `row_weights` is (rows,).
 """
 
-import operator
 from collections import Counter
 from collections.abc import Sequence
 
 import jax
 import numpy as np
+from scipy import special
 from scipy.ndimage import gaussian_filter1d
 
 from squnitary import _planar
+from squnitary._compiler.host.forward import forward
 from squnitary._compiler.lower.layout import Stack, layout_of
-from squnitary._compiler.lower.nodes import ONE, InputShape, Structure, fuse, is_one_hot
+from squnitary._compiler.lower.nodes import InputShape, fuse, is_one_hot
 from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Continuous
 from squnitary.bases.cosine import warped_cosines
 from squnitary.circuit.ir import Circuit
-from squnitary.circuit.products import product_kind
 from squnitary.layers import SumKind
 from squnitary.layers.block_product import BlockProduct
-from squnitary.optim.stiefel import orthonormalize
 
 Generator = np.random.Generator
 Context = tuple[int, ...]  # the last few symbols of a sequence
@@ -49,6 +49,8 @@ COUNTED_SYMBOLS = 2**17  # from which the contexts are chosen
 MOST_UNCOVERED = 0.1  # the fraction of a variable's values that may lie beyond its basis
 _LEAST_DENSITY = 1e-4  # of the largest: an unbounded basis ends where its density falls below this
 _LEAST_SPREAD = 0.01  # of the data, in units of the finest detail that a basis can draw
+
+_LEAST_CHANCE = 1e-4  # weights are not random if random ones are this rarely as extreme
 
 _CLUSTER_ROUNDS = 10
 _GAUGE_ROUNDS = 30
@@ -95,6 +97,36 @@ def _reach(basis: Continuous) -> tuple[float, float]:
     bounds = np.square(np.abs(basis.functions(edges))).sum(1)
     inside = np.flatnonzero(bounds >= _LEAST_DENSITY * bounds.max())
     return edges[max(inside[0] - 1, 0)], edges[min(inside[-1] + 1, len(edges) - 1)]
+
+
+def looks_random(weights: Sequence[jax.Array]) -> bool:
+    """Whether these matrices could be random, as `compile` draws them. Those from a start cannot.
+
+    The first row of a random matrix points in a uniform direction, so any k of its n real numbers
+    hold a share of its squared length that follows Beta(k/2, (n − k)/2). A start makes the first
+    entry large and the row nearly real, and training keeps much of both. Each of these shares gives
+    a p-value for each matrix, and Fisher's method joins them: −Σ log p follows a gamma law.
+    """
+    by_first_entry = [np.zeros(0)]
+    by_real_parts = [np.zeros(0)]
+    for array in map(np.asarray, weights):
+        if array.ndim < 3 and len(array) == 1:
+            continue  # a lone row, such as a mixture's amplitudes, is not drawn at random
+        rows = array.reshape(-1, *array.shape[-2:])[:, 0].astype(complex)
+        rows = rows[(rows != 0).sum(1) > 1]  # charges leave zeros, which do not count
+        entries = (rows != 0).sum(1)
+        squares = np.square(np.abs(rows))
+        first = squares[np.arange(len(rows)), (rows != 0).argmax(1)] / squares.sum(1)
+        half = _planar.count_parts(array.dtype) / 2
+        by_first_entry.append(special.betaincc(half, half * (entries - 1), first))
+        if np.iscomplexobj(array):
+            real = np.minimum(np.square(rows.real).sum(1) / squares.sum(1), 1)
+            by_real_parts.append(special.betaincc(entries / 2, entries / 2, real))
+    for chances in by_first_entry, by_real_parts:
+        logs = np.log(np.unique(np.concatenate(chances)) + 1e-300)  # copies of a model count once
+        if special.gammaincc(len(logs), -logs.sum()) < _LEAST_CHANCE:
+            return False
+    return True
 
 
 def spectral_stacks(
@@ -172,37 +204,30 @@ def _fit_sums(
         weight[: len(leading)] += leading
         return np.pad(vectors @ leading.T, ((0, 0), (0, len(weight) - len(leading))))
 
-    def through_kind(structure: Structure, vectors: np.ndarray, layer: int) -> np.ndarray:
-        if not isinstance(structure.kind, BlockProduct):
-            x = vectors.reshape(-1, *structure.inputs).astype(weights[layer][0].dtype)
-            return np.asarray(_apply_to_rows(structure.kind, weights[layer], x))
-        for factor in weights[layer]:  # each block is fitted as a dense sum is
-            pairs = zip(factor, np.hsplit(vectors, len(factor)), strict=True)
-            results = [fitted(block, part, layer) for block, part in pairs]
-            vectors = np.stack(results, 2).reshape(len(vectors), -1)
-        return vectors
+    def at_input(index: int) -> np.ndarray:
+        variable = nodes[index].variable
+        return _unit_rows(_features(circuit.bases[variable], weights[index], rows[:, variable]))
 
-    nodes = fuse(circuit)
-    readers = Counter(operand for node in nodes for operand in node.operands)
-    values = {ONE: np.ones((len(rows), 1), np.float32)}
-    for index, node in enumerate(nodes[1:], 1):
-        if isinstance(node.shape, InputShape):
-            value = _features(node.shape.basis, weights[node.layer], rows[:, node.variable])
-        else:
-            first, *later = (
-                product_kind(product).combine(operator.mul, values[left], values[right], 1)
-                for product, left, right in node.terms
-            )
-            value = np.hstack([first, *(LATER_TERMS * term for term in later)])
-            if node.layer is not None and node.shape.structure is not None:
-                value = through_kind(node.shape.structure, value, node.layer)
-            elif node.layer is not None:
-                value = fitted(weights[node.layer], value, node.layer)
-        for operand in node.operands:
-            readers[operand] -= 1
-            if not readers[operand]:
-                del values[operand]
-        values[index] = value / np.maximum(np.linalg.norm(value, axis=1, keepdims=True), 1e-30)
+    def at_sum(index: int, inputs: list[np.ndarray]) -> np.ndarray:
+        vectors = np.hstack([inputs[0], *(LATER_TERMS * term for term in inputs[1:])])
+        structure = nodes[index].shape.structure
+        if structure is None:
+            return _unit_rows(fitted(weights[index], vectors, index))
+        if not isinstance(structure.kind, BlockProduct):
+            x = vectors.reshape(-1, *structure.inputs).astype(weights[index][0].dtype)
+            return _unit_rows(np.asarray(_apply_to_rows(structure.kind, weights[index], x)))
+        for factor in weights[index]:  # each block is fitted as a dense sum is
+            pairs = zip(factor, np.hsplit(vectors, len(factor)), strict=True)
+            results = [fitted(block, part, index) for block, part in pairs]
+            vectors = np.stack(results, 2).reshape(len(vectors), -1)
+        return _unit_rows(vectors)
+
+    nodes: dict = {node.layer: node for node in fuse(circuit)}
+    forward(circuit, at_input, at_sum)
+
+
+def _unit_rows(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
 
 
 def _first_of_each_sector(circuit: Circuit, layer: int) -> np.ndarray:

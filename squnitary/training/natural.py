@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from squnitary import _xla
-from squnitary._compiler.native import library
+from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.lower.nodes import fuse
+from squnitary._jax import factorised
+from squnitary._orthonormal import project
 from squnitary._planar import matmul
-from squnitary.circuit.ir import Hadamard, Sum
-from squnitary.models import Mixture
+from squnitary.models.protocol import PyTree, is_model
 from squnitary.training.history import History
 
 MEMORY = 12  # steps
@@ -39,23 +40,28 @@ Vector = list[Array]  # an array for each leaf of the model
 class NaturalState(NamedTuple):
     """All but the damping are shaped like the model, so that a checkpoint stores them by layer."""
 
-    steps: Any  # with an axis 1 of ages, the newest first. Zeros are unused
-    changes: Any  # of the gradient, likewise
-    last_step: Any
-    last_gradient: Any
+    steps: PyTree  # with an axis 1 of ages, the newest first. Zeros are unused
+    changes: PyTree  # of the gradient, likewise
+    last_step: PyTree
+    last_gradient: PyTree
     damping: Array
 
 
 def natural(_: optax.Schedule) -> optax.GradientTransformationExtraArgs:
     """It searches along a line, so it has no learning rate, and `update` needs the loss itself."""
 
-    def init(params: Any) -> NaturalState:
+    def init(params: PyTree) -> NaturalState:
         zeros = jax.tree.map(jnp.zeros_like, params)
         damping = jnp.asarray(FIRST_DAMPING, jnp.finfo(params.dtype).dtype)
         by_age = jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], MEMORY, 1), zeros)
         return NaturalState(by_age, by_age, zeros, zeros, damping)
 
     return optax.GradientTransformationExtraArgs(init, _update)  # pyright: ignore
+
+
+def suits_natural(model: PyTree) -> bool:
+    """Whether all its arrays are unitary weights of circuits, which have density matrices."""
+    return is_model(model) and bool(model._groups()) and all(model.unitary_leaves())
 
 
 def has_converged(history: History, dtype: jnp.dtype) -> bool:
@@ -70,8 +76,14 @@ def has_converged(history: History, dtype: jnp.dtype) -> bool:
 
 
 def _update(
-    grads: Any, state: NaturalState, params: Any, *, value: Array, value_fn: Any, **_: Any
-) -> tuple[Any, NaturalState]:
+    grads: PyTree,
+    state: NaturalState,
+    params: PyTree,
+    *,
+    value: Array,
+    value_fn: Callable,
+    **_: Any,
+) -> tuple[PyTree, NaturalState]:
     weights, structure = jax.tree.flatten(params)
 
     def in_sectors(vector: Vector) -> Vector:
@@ -90,7 +102,7 @@ def _update(
 
     def moved(fraction: Array) -> Vector:
         return in_sectors(
-            [_retract(w + fraction * d) for w, d in zip(weights, direction, strict=True)]
+            [project(w + fraction * d) for w, d in zip(weights, direction, strict=True)]
         )
 
     def loss_at(fraction: Array) -> Array:
@@ -112,14 +124,14 @@ def _update(
 class _Metric:
     """The tangent space at the model's weights, with the length that ψ gives it."""
 
-    def __init__(self, model: Any, damping: Array) -> None:
+    def __init__(self, model: PyTree, damping: Array) -> None:
         self._weights = jax.tree.leaves(model)
         self._rotates = _rotations_matter(model)
         self._damping = damping
         # Z is Σ tr(W† ρ W) in each layer's W, so its gradient holds ρ with no pass of its own.
-        slopes = jax.tree.leaves(jax.grad(_log_norm)(model))
+        slopes = jax.tree.leaves(jax.grad(type(model).log_norm)(model))
         self._spectra = [
-            _eigh(matmul(slope.conj(), _dagger(weight)) / 2)
+            factorised(jnp.linalg.eigh, matmul(slope.conj(), _dagger(weight)) / 2)
             for slope, weight in zip(slopes, self._weights, strict=True)
         ]
 
@@ -137,8 +149,8 @@ class _Metric:
     def squared_length(self, vector: Vector) -> Array:
         """Of the change in ψ."""
         total: Any = 0
-        for own, (values, basis) in zip(vector, self._spectra, strict=True):
-            squares = jnp.square(jnp.abs(matmul(_dagger(basis), own))).sum(-1)
+        for change, (values, basis) in zip(vector, self._spectra, strict=True):
+            squares = jnp.square(jnp.abs(matmul(_dagger(basis), change))).sum(-1)
             total += (squares * jnp.maximum(values, 0)).sum()
         return total
 
@@ -146,36 +158,32 @@ class _Metric:
         """Scale the parts across W's rows and within their span, by functions of ρ's spectrum."""
         results = []
         parts = zip(vector, self._weights, self._spectra, self._rotates, strict=True)
-        for own, weight, (values, basis), rotates in parts:
-            overlap = matmul(own, _dagger(weight))
+        for change, weight, (values, basis), rotates in parts:
+            overlap = matmul(change, _dagger(weight))
             factor = matmul(basis * across(values[..., None, :]), _dagger(basis))
             mix = -matmul(factor, overlap)
             if rotates:
                 skew = matmul(matmul(_dagger(basis), overlap - _dagger(overlap)), basis) / 2
                 skew *= within((values[..., None, :] + values[..., :, None]) / 2)
                 mix += matmul(matmul(basis, skew), _dagger(basis))
-            results.append(matmul(factor, own) + matmul(mix, weight))
+            results.append(matmul(factor, change) + matmul(mix, weight))
         return results
 
 
-def _log_norm(model: Any) -> Array:
-    return model.log_norm()
-
-
-def _rotations_matter(model: Any) -> list[bool]:
+def _rotations_matter(model: PyTree) -> list[bool]:
     """For each leaf, whether a rotation of a layer's units does what no other layer can.
 
-    Above a Kronecker product the parent can do the same, so in such a tree only the root's phase
-    is left.
+    A dense parent that gives the layer an axis of its own can do the same, so in a tree of those
+    only the root's phase is left.
     """
-    if isinstance(model, Mixture):
-        firsts = [model.components[numbers[0]] for numbers in model.components.numbers]
-        return [flag for own in firsts for flag in _rotations_matter(own)] + [True]
-    is_plain = not model.circuit.blocks and not any(
-        isinstance(layer, Hadamard) or (isinstance(layer, Sum) and len(layer.inputs) > 1)
-        for layer in model.circuit.layers
-    )
-    return [not is_plain or stack.shape[1] == 1 for stack in model.weights]
+    flags = []
+    for circuit, _ in model._groups():
+        is_plain = not circuit.blocks and not any(
+            len(node.terms) > 1 or any(term.kind.joins_operands for term in node.terms)
+            for node in fuse(circuit)
+        )
+        flags += [not is_plain or stack.shape[1] == 1 for stack in layout_of(circuit).stacks]
+    return flags + [True] * (len(jax.tree.leaves(model)) - len(flags))  # a mixture's amplitudes
 
 
 def _remember(state: NaturalState, metric: _Metric, gradient: Vector) -> tuple[Vector, Vector]:
@@ -185,7 +193,7 @@ def _remember(state: NaturalState, metric: _Metric, gradient: Vector) -> tuple[V
     change = [new - old for new, old in zip(gradient, before, strict=True)]
     is_convex = _inner(step, change) > 0
 
-    def with_newest(newest: Vector, by_age: Any) -> Vector:
+    def with_newest(newest: Vector, by_age: PyTree) -> Vector:
         return [
             jnp.where(is_convex, jnp.concatenate([new[:, None], old[:, :-1]], 1), old)
             for new, old in zip(newest, jax.tree.leaves(by_age), strict=True)
@@ -197,7 +205,7 @@ def _remember(state: NaturalState, metric: _Metric, gradient: Vector) -> tuple[V
 def _times_inverse_hessian(
     gradient: Vector, steps: Vector, changes: Vector, metric: _Metric
 ) -> Vector:
-    """The two loops of L-BFGS, around the metric."""
+    """The two loops of L-BFGS (Nocedal, 1980), with the metric as the first inverse Hessian."""
 
     def ratio(numerator: Array, denominator: Array, otherwise: float) -> Array:
         is_known = denominator > 0
@@ -225,7 +233,7 @@ def _times_inverse_hessian(
 
 
 def _search(loss_at: Callable[[Array], Array], value: Array, slope: Array) -> Array:
-    """The first of 1, 1/4, 1/16, … at which the loss has fallen enough, or 0."""
+    """The first of 1, 1/4, 1/16, … at which the loss has fallen enough (Armijo's rule), or 0."""
 
     def is_unfinished(state: tuple[Array, Array]) -> Array:
         trials, is_enough = state
@@ -240,20 +248,8 @@ def _search(loss_at: Callable[[Array], Array], value: Array, slope: Array) -> Ar
     return jnp.where(is_enough & (slope < 0), 0.25 ** (trials - 1), 0)
 
 
-def _retract(stack: Array) -> Array:
-    """(XX†)^(−1/2) X. After a tangent step XX† is at least I, so this loses no precision."""
-    values, basis = _eigh(matmul(stack, _dagger(stack)))
-    return matmul(matmul(basis * jax.lax.rsqrt(values)[..., None, :], _dagger(basis)), stack)
-
-
-def _eigh(matrices: Array) -> tuple[Array, Array]:
-    if not library.is_default_device_a_cpu():
-        return jnp.linalg.eigh(matrices)
-    return _xla.one_matrix_at_a_time(jnp.linalg.eigh, matrices)
-
-
-def _at(age: Any, by_age: Vector) -> Vector:
-    return [own[:, age] for own in by_age]
+def _at(age: int | Array, by_age: Vector) -> Vector:
+    return [leaf[:, age] for leaf in by_age]
 
 
 def _dagger(matrices: Array) -> Array:
@@ -265,8 +261,8 @@ def _inner(a: Vector, b: Vector) -> Array:
 
 
 def _scaled(factor: Array, vector: Vector) -> Vector:
-    return [factor * own for own in vector]
+    return [factor * leaf for leaf in vector]
 
 
 def _plus(vector: Vector, factor: Array, other: Vector) -> Vector:
-    return [own + factor * extra for own, extra in zip(vector, other, strict=True)]
+    return [leaf + factor * extra for leaf, extra in zip(vector, other, strict=True)]

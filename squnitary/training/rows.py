@@ -1,20 +1,23 @@
-"""Selections of a table's rows. The table is read a block at a time, and never copied whole."""
+"""Selections of a table's rows, and batches of them. A table is never copied whole.
+
+Every batch of a run has one shape, so that the run needs one compilation.
+"""
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from squnitary.circuit.sectors import require_rows_in_sectors
-from squnitary.models import Mixture, Model, SequenceModel
-from squnitary.models.arrays import as_numpy
-from squnitary.models.ragged import Ragged, is_ragged
+from squnitary.models.arrays import as_numpy, in_native_order
+from squnitary.models.protocol import PyTree
 
-BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**20  # that are read at once
+ALIGNMENT = 8  # rows lie on the minor axis of the kernels, so fill whole vector registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,7 @@ class Rows:
     be a tuple or a dictionary of such. `row_weights` has an entry for each row of the source.
     """
 
-    source: Any
+    source: PyTree
     index: np.ndarray
     name: str
     row_weights: np.ndarray | None = None
@@ -44,29 +47,19 @@ class Rows:
         return cls(source, np.arange(source.shape[0]), name)
 
     @classmethod
-    def of_sequences(cls, data: Any, name: str) -> Self:
-        """A list of sequences, or a table whose rows end in NaN."""
-        if is_ragged(data):
-            data = Ragged.of(name, data)
-        return cls.of(data, name)
-
-    @classmethod
-    def of_any_shape(cls, data: Any, name: str) -> Self:
-        """An array of rows, or a tuple or dictionary of such."""
+    def of_any_shape(cls, data: PyTree, name: str) -> Self:
+        """An array of rows, or a tuple or dictionary of such. A list is an array."""
         if isinstance(data, cls):
             return data
-        source = jax.tree.map(
-            lambda leaf: _as_array(leaf, name, "biufc"),
-            data,
-            is_leaf=lambda node: isinstance(node, list),
-        )
-        shapes = [leaf.shape for leaf in jax.tree.leaves(source)]
+        arrays, structure = jax.tree.flatten(data, is_leaf=lambda node: isinstance(node, list))
+        arrays = [_as_array(array, name, "biufc") for array in arrays]
+        shapes = [array.shape for array in arrays]
         if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
             raise ValueError(
                 f"The arrays of {name} have the shapes {shapes}. They must all have the same "
                 "number of rows, and at least one."
             )
-        return cls(source, np.arange(shapes[0][0]), name)
+        return cls(structure.unflatten(arrays), np.arange(shapes[0][0]), name)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -86,8 +79,10 @@ class Rows:
             return np.ones(len(self), bool)
         return self.row_weights[self.index]
 
-    def weighted(self, weights: Any, name: str) -> Self:
-        """The rows whose weight is not zero, with those weights."""
+    def weighted(self, weights: ArrayLike | None, name: str) -> Self:
+        """The rows whose weight is not zero, with those weights. With None, all as they are."""
+        if weights is None:
+            return self
         weights = as_numpy(name, weights)
         if weights.shape != (len(self),) or weights.dtype.kind not in "biuf":
             raise ValueError(
@@ -100,18 +95,14 @@ class Rows:
             raise ValueError(f"{name} is zero for every row.")
         row_weights = np.zeros(self.index.max() + 1)
         row_weights[self.index] = weights / weights.max()
-        return replace(self, row_weights=row_weights)[weights > 0].normalised()
+        return replace(self, row_weights=row_weights)[weights > 0]._normalised()
 
-    def normalised(self) -> Self:
-        """With weights of mean 1, so that a sum over the rows divided by their number is a mean."""
-        if self.row_weights is None or not len(self):
-            return self
-        return replace(self, row_weights=self.row_weights / self.counted.mean())
-
-    def read(self) -> Any:
+    def read(self) -> PyTree:
+        """The values, in memory."""
         return jax.tree.map(lambda leaf: _read(leaf, self.index), self.source)
 
     def blocks(self, size: int | None = None) -> Iterator[Self]:
+        """The rows in order, `size` at a time or as many as hold `BLOCK_VALUES` numbers."""
         size = size or max(1, BLOCK_VALUES // self.row_size)
         return (self[start : start + size] for start in range(0, len(self), size))
 
@@ -119,12 +110,14 @@ class Rows:
         """`count` rows drawn at random, and the others. Both keep the order of the source."""
         drawn = np.zeros(len(self), bool)
         drawn[rng.choice(len(self), min(count, len(self)), replace=False)] = True
-        return self[drawn].normalised(), self[~drawn].normalised()
+        return self[drawn]._normalised(), self[~drawn]._normalised()
 
     def sample(self, count: int, rng: np.random.Generator) -> Self:
+        """Up to `count` rows, drawn at random."""
         return self.split(count, rng)[0]
 
     def digest(self) -> str:
+        """The text by which a checkpoint knows these rows."""
         digest = hashlib.sha256()
         for block in self.blocks():
             for values in jax.tree.leaves(block.read()):
@@ -136,61 +129,57 @@ class Rows:
         dtypes = " and ".join(str(leaf.dtype) for leaf in jax.tree.leaves(self.source))
         return f"{len(self)} {weighted}rows of {dtypes} with hash {digest.hexdigest()[:16]}"
 
+    def _normalised(self) -> Self:
+        """With weights of mean 1, so that a sum over the rows divided by their number is a mean."""
+        if self.row_weights is None or not len(self):
+            return self
+        return replace(self, row_weights=self.row_weights / self.counted.mean())
 
-@dataclass(frozen=True)
-class Strata:
-    """Valid rows, divided by the query that they need: `log_prob` or the dearer `log_marginal`."""
+
+class Strata(NamedTuple):
+    """Checked rows, divided by whether a value is missing. Complete rows take a quicker pass."""
 
     complete: Rows
     incomplete: Rows
 
-    def __len__(self) -> int:
-        return len(self.complete) + len(self.incomplete)
+
+class Batch(NamedTuple):
+    """The rows of several steps, as `Stepper.run` takes them.
+
+    Attributes:
+        x: (steps, rows, variables). For a loss of your own, any pytree of (steps, rows, …).
+        counted: (steps, rows), false for the rows that only fill the shape. Numbers in its place
+            weigh the rows.
+
+    Example:
+        >>> Batch(x[:128].reshape(4, 32, -1), counted=np.ones((4, 32), bool))
+    """
+
+    x: PyTree
+    counted: Any
 
 
-def stratify(rows: Rows, model: Model | Mixture | SequenceModel) -> Strata:
-    """Check every value against the model's bases, and find the rows that have a NaN."""
-    holes = []
-    for block in rows.blocks():
-        values = block.read()
-        try:
-            model.validate(values)
-        except ValueError:
-            _raise_for_first_bad_row(block, values, model)
-            raise
-        if isinstance(model, SequenceModel):  # where NaN only fills a row after its end
-            holes.append(np.zeros(len(block), bool))
-        else:
-            require_rows_in_sectors(model._circuits, values, block.index, rows.name)
-            holes.append(np.isnan(values).any(axis=1))
-    incomplete = np.concatenate(holes)
-    return Strata(rows[~incomplete], rows[incomplete])
+def fill(
+    groups: Sequence[Rows], steps: int, size: int, spare: Rows, dtype: np.dtype | None
+) -> Batch:
+    """One group of rows for each step, filled up to `size` with copies of the first of `spare`."""
+    index = np.full((steps, size), spare.index[0])
+    counted = np.zeros((steps, size), bool if spare.row_weights is None else np.float32)
+    for step, group in enumerate(groups):
+        index[step, : len(group)] = group.index
+        counted[step, : len(group)] = group.counted
+
+    def by_step(values: np.ndarray) -> np.ndarray:
+        return in_native_order(np.asarray(values, dtype)).reshape(steps, size, *values.shape[1:])
+
+    # One read serves all the steps, which spares a lazy array.
+    return Batch(jax.tree.map(by_step, replace(spare, index=index.ravel()).read()), counted)
 
 
-def require_narrow_integers(rows: Rows) -> None:
-    """A loss of the user's own gets the data's types, and JAX would wrap wide integers round."""
-    for leaf in jax.tree.leaves(rows.source):
-        dtype = leaf.dtype.newbyteorder("=")
-        narrowed = jax.dtypes.canonicalize_dtype(dtype)
-        if dtype.kind not in "iu" or narrowed == dtype:
-            continue
-        for block in replace(rows, source=leaf).blocks():
-            values = block.read()
-            for place in np.argwhere(values.astype(narrowed) != values)[:1]:
-                raise ValueError(
-                    f"Row {block.index[place[0]]} of {rows.name} holds {values[tuple(place)]}, "
-                    f"which does not fit JAX's {narrowed}. Pass floats, or set JAX_ENABLE_X64=1."
-                )
-
-
-def _raise_for_first_bad_row(
-    rows: Rows, values: np.ndarray, model: Model | Mixture | SequenceModel
-) -> None:
-    for number, row in zip(rows.index, values, strict=True):
-        try:
-            model.validate(row[None])
-        except ValueError as error:
-            raise ValueError(f"Row {number} of {rows.name}: {error}") from None
+def round_up(rows: int, devices: int) -> int:
+    """The least number of rows that is aligned, and that the devices can divide."""
+    multiple = math.lcm(ALIGNMENT, devices)
+    return -(-rows // multiple) * multiple
 
 
 def _as_array(data: Any, name: str, kinds: str) -> Any:
@@ -209,14 +198,12 @@ def _read(array: Any, index: np.ndarray) -> np.ndarray:
         return array[index]
     # HDF5 takes each row once and in order, and is far quicker with a slice.
     distinct, places = np.unique(index, return_inverse=True)
-    size = max(1, BLOCK_VALUES // max(1, math.prod(array.shape[1:])))
     pieces = [np.empty((0, *array.shape[1:]), array.dtype)]
-    for start in range(0, len(distinct), size):
-        own = distinct[start : start + size]
-        first = int(own[0])
-        stop = int(own[-1]) + 1
-        if stop - first <= 2 * len(own):
-            pieces.append(np.asarray(array[first:stop])[own - first])
+    for block in Rows(array, distinct, "").blocks():
+        first = int(block.index[0])
+        stop = int(block.index[-1]) + 1
+        if stop - first <= 2 * len(block):
+            pieces.append(np.asarray(array[first:stop])[block.index - first])
         else:
-            pieces.append(np.asarray(array[own]))
+            pieces.append(np.asarray(array[block.index]))
     return np.concatenate(pieces)[places]

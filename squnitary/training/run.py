@@ -1,240 +1,327 @@
-"""One training run: its state, and the moves that take it from epoch to epoch."""
+"""The one training loop, and its method of gradient steps.
 
+`train` owns what every run has: the history, the callback, the checkpoint, the clock and the
+progress bar. A `Method` owns the model, and moves it.
+"""
+
+import abc
 import math
+import os
+import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from tqdm import tqdm
 
-from squnitary.training import defaults
-from squnitary.training.checkpoints import Checkpoint, Position
-from squnitary.training.feeds import ArrayFeed, Feed, NoRows
-from squnitary.training.history import Diverged, Epoch, History
-from squnitary.training.modules import is_circuit, real_dtype
+from squnitary._compiler.parallel.devices import Devices
+from squnitary.models.compiler import generator_of
+from squnitary.models.protocol import PyTree, is_fitted, is_model, project, split
+from squnitary.training.feeds import Feed
+from squnitary.training.history import Diverged, Epoch, History, Position, Score
 from squnitary.training.natural import has_converged
-from squnitary.training.objectives import Objective
+from squnitary.training.objectives import Objective, real_dtype
+from squnitary.training.optimizers import at_rate
 from squnitary.training.rows import Rows
-from squnitary.training.scores import Score, projected
-from squnitary.training.settings import Settings
-from squnitary.training.start import initialize
+from squnitary.training.settings import SCORED_ROWS, START_VALUES, Settings
 from squnitary.training.steps import Stepper
 
-Callback = Callable[[Any, History], Any]
+# Checkpoints need msgspec, so they are imported only by a run that has one.
+if TYPE_CHECKING:
+    from squnitary.training.checkpoints import Checkpoint
+
+Callback = Callable[[Any, History], object]
+
+_NO_START = (
+    "initialize=True needs a model with a start_from method, such as a Model or a Mixture, and one "
+    "array of its rows. Start the circuits in a module yourself, with sq.initialize."
+)
 
 
-class Job(NamedTuple):
-    """What to train, on what, and how."""
+class Method(abc.ABC):
+    """A way to move a model. Its state can be saved between any two calls.
 
-    model: Any  # the arrays that are trained
-    fixed: Any  # the rest of the user's module
-    feed: Feed
-    validation: Rows | None
-    settings: Settings
-    stepper: Stepper
-    callback: Callback | None
+    Attributes:
+        steps: the most that the run takes.
+        devices: where it runs.
+    """
+
+    steps: int
+    devices = Devices()
+
+    @abc.abstractmethod
+    def begin(self) -> Position:
+        """Choose the start of a new run."""
+
+    @abc.abstractmethod
+    def advance(self, position: Position) -> bool:
+        """Take a few steps, count them in `position`, and say whether an epoch has ended."""
+
+    @abc.abstractmethod
+    def close_epoch(self, position: Position) -> None:
+        """Score the model, record that in `position`, and keep the model if it is the best."""
+
+    @abc.abstractmethod
+    def is_finished(self, history: History) -> bool:
+        """Whether to stop before `steps`."""
+
+    @abc.abstractmethod
+    def model(self, best: bool) -> PyTree:
+        """The best model, or that of the latest epoch, as the user gets it."""
+
+    @abc.abstractmethod
+    def checkpoint(self, path: Path) -> "Checkpoint":
+        """The file that belongs to this run."""
+
+    @abc.abstractmethod
+    def save(self, file: Any, position: Position) -> None:
+        """Write the state to the file that `checkpoint` gave."""
+
+    @abc.abstractmethod
+    def resume(self, file: Any) -> Position:
+        """Read it again, in place of `begin`."""
 
 
-class Run:
-    """Call `begin` or `resume`, then exhaust `dispatches`. The state can be saved between any."""
+def train(
+    method: Method,
+    checkpoint: str | os.PathLike[str] | None,
+    progress: bool,
+    callback: Callback | None,
+) -> tuple[PyTree, History]:
+    """Run to the end, from the checkpoint if it exists. Gives the best model and the history."""
+    clock = time.monotonic(), time.process_time()
 
-    def __init__(self, job: Job) -> None:
-        self._clock = time.monotonic(), time.process_time()
-        self._job = job
-        self._devices = job.stepper.devices
-        self._objective = Objective(job.stepper.loss)
-        self._is_stopped = False
-        sample = job.feed.sample(defaults.SCORED_ROWS, job.settings.rng("sample"))
-        self._sample = self._objective.stratify(sample, job.model)
-        self._validation = None
-        if job.validation is not None:
-            self._validation = self._objective.stratify(job.validation, job.model)
+    def add_elapsed_time() -> None:
+        nonlocal clock
+        before = clock
+        clock = time.monotonic(), time.process_time()
+        position.seconds += clock[0] - before[0]
+        position.cpu_seconds += clock[1] - before[1]
 
-    def checkpoint(self, path: Path) -> Checkpoint:
-        job = self._job
-        identity = {
-            "training data": job.feed.describe(),
-            "validation data": "absent" if job.validation is None else job.validation.digest(),
-            **job.settings.describe(),
-        }
-        if not isinstance(job.feed, ArrayFeed):  # there it follows from the rows
-            identity = {"number of steps": str(job.settings.steps), **identity}
-        loss = None
-        if job.stepper.loss is not None:
-            identity["loss"] = "your own"
-            loss = self._sample_score(job.model).nats  # a function is known only by its values
-        init = job.stepper.transformation().init
-        return Checkpoint(path, identity, job.model, init, self._devices, loss)
+    def save(only_if_due: bool) -> None:
+        if file and (not only_if_due or file.is_due()):
+            add_elapsed_time()
+            method.save(file, position)
 
-    def begin(self) -> None:
-        """Choose the start, and score it as epoch 0."""
-        start, model = self._choose_start()
-        self.position = Position(History(start))
-        self._state = self._job.stepper.begin(model)
-        self._close_epoch()
+    file = None if checkpoint is None else method.checkpoint(Path(checkpoint))
+    position = method.resume(file) if file and file.exists() else method.begin()
+    history = position.history
+    if not history.epochs:  # the start is epoch 0
+        add_elapsed_time()
+        method.close_epoch(position)
+        save(only_if_due=False)
+    is_stopped = False
+    is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    with tqdm(
+        total=method.steps,
+        initial=position.step,
+        unit="step",
+        disable=not (progress and method.devices.leads),
+        mininterval=0.2 if is_live else 30,  # which spares log files
+    ) as bar:
+        while position.step < method.steps and not is_stopped and not method.is_finished(history):
+            if method.advance(position):
+                add_elapsed_time()
+                method.close_epoch(position)
+                if callback is not None:
+                    answer = callback(method.model(best=False), history)
+                    is_stopped = method.devices.agree(bool(answer))
+            save(only_if_due=True)
+            bar.set_description(f"epoch {len(history.epochs) - 1}", refresh=False)
+            bar.set_postfix_str(_summary(history.epochs[-1]), refresh=False)
+            bar.update(position.step - bar.n)
+    save(only_if_due=False)
+    return method.model(best=True), history
 
-    def resume(self, checkpoint: Checkpoint) -> None:
-        fresh = self._job.stepper.begin(self._job.model)
-        self.position, (self._state, self._best) = checkpoint.load((fresh, fresh[0]))
-        self._job.feed.restore(self.position.feed)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        self._add_elapsed_time()
-        self.position.feed = self._job.feed.state()
-        checkpoint.save(self.position, (self._state, self._best))
+def _summary(epoch: Epoch) -> str:
+    def figure(score: Score) -> str:
+        return f"{score.bits_per_dimension:.4f}" if score.is_likelihood else f"{score.nats:.10g}"
 
-    def result(self) -> tuple[Any, History]:
-        return self._for_the_user(self._best), self.position.history
+    name = "bits/dim: train" if epoch.train.is_likelihood else "loss:"
+    held_out = f", validation {figure(epoch.validation)}" if epoch.validation else ""
+    return f"{name} {figure(epoch.train)}{held_out}"
 
-    def dispatches(self) -> Iterator[None]:
-        """Train to the end, pausing after each dispatch."""
-        feed = self._job.feed
-        settings = self._job.settings
-        position = self.position
-        while position.step < settings.steps and not self._must_stop():
-            epoch, first = divmod(position.step, settings.steps_per_epoch)
-            last = min(settings.steps_per_epoch, first + settings.steps - position.step)
-            steps = range(first, min(first + feed.per_dispatch, last))
-            batches, count = feed.read(epoch, steps)
-            if count:
-                self._dispatch(batches, count)
-            if count < len(steps):
-                self._stop_for_lack_of_batches()
-            if first + count == last or (self._is_stopped and first + count):
-                self._close_epoch()
-            yield
 
-    def _must_stop(self) -> bool:
-        history = self.position.history
-        if self._job.settings.optimizer == "natural" and has_converged(history, self._best.dtype):
-            return True
-        patience = self._job.settings.patience
-        waited = len(history.epochs) - 1 - history.best_epoch
-        return self._is_stopped or (patience is not None and waited >= patience)
+class Descent(Method):
+    """Gradient steps on an objective, with the rows of a feed."""
 
-    def _stop_for_lack_of_batches(self) -> None:
-        self._is_stopped = True
-        warnings.warn(
-            f"The source ended after {self.position.step:,} of {self._job.settings.steps:,} steps "
-            "and cannot be started again, so training stops early. Pass a loader, not its "
-            "iterator, or lower epochs.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    def __init__(
+        self,
+        objective: Objective,
+        feed: Feed,
+        settings: Settings,
+        validation: Rows | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self._objective = objective
+        self._feed = feed
+        self._settings = settings
+        self._stepper = Stepper(settings.optimizer, mesh, loss=objective)
+        self.steps = settings.steps
+        self.devices = self._stepper.devices
+        self._is_exhausted = False
+        self._sample_rows = feed.pool.sample(SCORED_ROWS, settings.rng("sample"))
+        self._sample = objective.stratify(self._sample_rows)
+        self._validation_rows = validation
+        self._validation = validation and objective.stratify(validation)
+        if objective.is_likelihood:
+            objective.model._require_learnable(self._sample_rows.read())
 
-    def _choose_start(self) -> tuple[Literal["given", "initialized"], Any]:
-        given = self._job.model
-        settings = self._job.settings
-        if not settings.initialize:
-            return "given", given
-        is_auto = settings.initialize == "auto"
-        try:
-            restarted = self._restarted(settings.rng("start"))
-        except ValueError:
-            if is_auto and self._objective.loss is not None:  # its data need not be the model's
-                return "given", given
-            raise
-        if is_auto and self._sample_score(given).beats(self._sample_score(restarted)):
-            return "given", given
-        return "initialized", restarted
+    def begin(self) -> Position:
+        given = self._objective.trained
+        restarted = self._restarted()
+        if restarted is not None and self._settings.initialize == "auto":
+            restarted = None if self._score(given).beats(self._score(restarted)) else restarted
+        self._state = self._stepper.begin(given if restarted is None else restarted)
+        return Position(History("given" if restarted is None else "initialized"))
 
-    def _restarted(self, rng: np.random.Generator) -> Any:
-        given = self._job.model
-        row = self._sample.complete.source
-        if not is_circuit(given) or not hasattr(row, "shape"):
-            raise ValueError(
-                "initialize=True needs a Model or a Mixture, and one array of its rows. Start the "
-                "circuits in a module yourself, with sq.initialize."
+    def advance(self, position: Position) -> bool:
+        per_epoch = self._settings.steps_per_epoch
+        epoch, first = divmod(position.step, per_epoch)
+        last = min(per_epoch, first + self.steps - position.step)
+        steps = range(first, min(first + self._feed.per_dispatch, last))
+        batches, count = self._feed.read(epoch, steps)
+        if count:
+            self._dispatch(position, batches, count)
+        if count < len(steps):
+            self._is_exhausted = True
+            warnings.warn(
+                f"The source ended after {position.step:,} of {self.steps:,} steps and cannot be "
+                "started again, so training stops early. Pass a loader, not its iterator, or lower "
+                "epochs.",
+                RuntimeWarning,
+                stacklevel=2,
             )
-        rows = self._job.feed.sample(
-            max(1, defaults.START_VALUES // self._sample.complete.row_size), rng
+        return first + count == last or (self._is_exhausted and first + count > 0)
+
+    def close_epoch(self, position: Position) -> None:
+        self._latest = model = projected(self.devices, self._state[0])
+        train = self._objective.score(model, self._sample, self.devices)
+        validation = self._validation and self._objective.score(
+            model, self._validation, self.devices
         )
-        key = jax.random.key(rng.integers(2**31))
-        return initialize(given, rows.read(), key=key, weights=rows.counted)
+        if not math.isfinite(train.nats):
+            finding = f"The loss is {train.nats} after step {position.step}."
+            self._diverge(position, finding, self._feed.suspects and self._sample_rows)
+        if validation and not math.isfinite(validation.total):
+            finding = f"The validation loss is {validation.total} after step {position.step}."
+            self._diverge(position, finding, self._validation_rows)
+        # Without rows nothing can be overfitted, so the lowest loss is the best.
+        if position.record(train, validation or None, by_train=self._feed.suspects is None):
+            self._best = model
 
-    def _sample_score(self, model: Any) -> Score:
-        model = projected(self._devices, self._devices.put_model(model))
-        return self._objective.score(model, self._sample, self._devices)
+    def is_finished(self, history: History) -> bool:
+        if self._settings.optimizer == "natural":
+            return has_converged(history, real_dtype(self._best))
+        waited = len(history.epochs) - 1 - history.best_epoch
+        return self._is_exhausted or waited >= (self._settings.patience or math.inf)
 
-    def _dispatch(self, batches: list[Any], count: int) -> None:
-        job = self._job
-        position = self.position
-        rates = np.zeros(job.feed.per_dispatch, real_dtype(job.model))
-        rates[:count] = job.settings.rates(position.step + np.arange(count))
+    def model(self, best: bool) -> PyTree:
+        on_devices = self._best if best else self._latest
+        trained = self.devices.take_model(on_devices, self._objective.trained)
+        return eqx.combine(trained, self._objective.fixed)
+
+    def checkpoint(self, path: Path) -> "Checkpoint":
+        from squnitary.training.checkpoints import DescentCheckpoint
+
+        objective = self._objective
+        validation = self._validation_rows
+        identity = self._feed.identity(self.steps)
+        identity["validation data"] = validation.digest() if validation else "absent"
+        identity |= self._settings.identity()
+        loss = None
+        if not (objective.is_likelihood and objective.model._stored_circuits()):
+            identity["loss"] = "your own"  # code, which is known only by its values
+            loss = self._score(objective.trained).nats
+        init = at_rate(self._stepper._descending(objective.trained), 0.0).init
+        return DescentCheckpoint(path, identity, objective.trained, loss, self.devices, init)
+
+    def save(self, file: Any, position: Position) -> None:
+        position.feed = self._feed.state()
+        file.save(position, (self._state, self._best))
+
+    def resume(self, file: Any) -> Position:
+        fresh = self._stepper.begin(self._objective.trained)
+        position, (self._state, self._best) = file.load((fresh, fresh[0]))
+        self._feed.restore(position.feed)
+        return position
+
+    def _restarted(self) -> PyTree | None:
+        """The trained arrays of the start from the data, or None to keep the given ones."""
+        model = self._objective.model
+        is_auto = self._settings.initialize == "auto"
+        if not self._settings.initialize or (is_auto and is_fitted(model)):
+            return None
+        pool = self._feed.pool
+        rng = self._settings.rng("start")
+        rows = pool.sample(max(1, START_VALUES // pool.row_size), rng)
+        try:
+            restarted = started(model, rows, jax.random.key(rng.integers(2**31)))
+        except ValueError:
+            if is_auto and not self._objective.is_likelihood:  # its data need not be the model's
+                return None
+            raise
+        if restarted is model and not is_auto:
+            raise ValueError(_NO_START)
+        trained, fixed = split(restarted)
+        if not eqx.tree_equal(fixed, self._objective.fixed):
+            raise ValueError("start_from may change only a model's floating-point arrays.")
+        return None if restarted is model else trained
+
+    def _score(self, trained: PyTree) -> Score:
+        model = projected(self.devices, self.devices.put_model(trained))
+        return self._objective.score(model, self._sample, self.devices)
+
+    def _dispatch(self, position: Position, batches: list, count: int) -> None:
+        rates = np.zeros(self._feed.per_dispatch, real_dtype(self._objective.trained))
+        rates[:count] = self._settings.rates(position.step + np.arange(count))
         complete, incomplete = batches
-        self._state, losses, skipped = job.stepper.run(
+        self._state, losses, skipped = self._stepper.run(
             self._state, complete, incomplete, rates, count
         )
-        for offset, loss in enumerate(np.asarray(losses)):
-            if not math.isfinite(loss):
-                finding = f"The loss is {loss} at step {position.step + offset + 1}."
-                self._diverge(finding, job.feed.suspects())
+        losses = np.asarray(losses)
+        for offset in np.flatnonzero(~np.isfinite(losses))[:1]:
+            finding = f"The loss is {losses[offset]} at step {position.step + offset + 1}."
+            self._diverge(position, finding, self._feed.suspects)
         position.step += count
         position.skipped += int(np.asarray(skipped).sum())
 
-    def _close_epoch(self) -> None:
-        position = self.position
-        devices = self._devices
-        model = projected(devices, self._state[0])
-        train = self._objective.score(model, self._sample, devices)
-        validation = None
-        if self._validation:
-            validation = self._objective.score(model, self._validation, devices)
-        if not math.isfinite(train.nats):
-            finding = f"The loss is {train.nats} after step {position.step}."
-            self._diverge(
-                finding, self._sample.complete if self._job.feed.suspects() else None, model
-            )
-        if validation is not None and not math.isfinite(validation.total):
-            finding = f"The validation loss is {validation.total} after step {position.step}."
-            self._diverge(finding, self._job.validation, model)
-        self._add_elapsed_time()
-        times = position.seconds, position.cpu_seconds
-        epoch = Epoch(position.step, train, validation, position.skipped, *times)
-        # Without rows nothing can be overfitted, so the lowest loss is the best.
-        if position.history.record(epoch, by_train=isinstance(self._job.feed, NoRows)):
-            self._best = model
-        position.skipped = 0
-        if self._job.callback is not None and position.step:
-            is_done = self._job.callback(self._for_the_user(model), position.history)
-            self._is_stopped |= devices.agree(bool(is_done))
-
-    def _for_the_user(self, model: Any) -> Any:
-        return eqx.combine(self._devices.take_model(model, self._job.model), self._job.fixed)
-
-    def _add_elapsed_time(self) -> None:
-        before = self._clock
-        self._clock = time.monotonic(), time.process_time()
-        self.position.seconds += self._clock[0] - before[0]
-        self.position.cpu_seconds += self._clock[1] - before[1]
-
-    def _diverge(self, finding: str, suspects: Rows | None, model: Any = None) -> NoReturn:
-        """Raise for a loss that is not finite. `model` is the one that was scored, if any was.
+    def _diverge(self, position: Position, finding: str, suspects: Rows | None) -> NoReturn:
+        """Raise for a loss that is not finite.
 
         A row is to blame if it fails under a model that did not diverge: the best or the first.
         """
-        has_begun = bool(self.position.history.epochs)
-        sound = self._best if has_begun else model
-        failure = None
-        if suspects is not None:
-            failure = self._objective.first_failure(sound, suspects, self._devices)
-        if failure is not None:
-            failure += " Look there for NaN, or for a value that the model does not have."
-        if not has_begun and failure is not None:
-            raise ValueError(f"The starting model's loss is not finite. {failure}")
-        if not has_begun and self._objective.loss is not None:
-            raise ValueError(f"The starting model's loss is not finite. {finding}")
-        if not has_begun:
-            raise ValueError(
-                "The starting model gives no training row a finite likelihood. Check that the "
-                "data lies inside the bases' intervals, and try initialize=True."
-            )
-        best, history = self.result()
+        history = position.history
+        sound = self._best if history.epochs else self._latest
+        failure = suspects and self._objective.first_failure(sound, suspects, self.devices)
+        if not history.epochs:
+            if self._objective.is_likelihood:
+                finding = "It gives no training row a finite likelihood. Try initialize=True."
+            raise ValueError(f"The starting model's loss is not finite. {failure or finding}")
         remedy = failure or "Lower the learning rate."
-        raise Diverged(
-            f"{finding} {remedy} The model of epoch {history.best_epoch} is kept.", best, history
-        )
+        message = f"{finding} {remedy} The model of epoch {history.best_epoch} is kept."
+        raise Diverged(message, self.model(best=True), history)
+
+
+def started(model: PyTree, rows: Rows, key: jax.Array | None) -> PyTree:
+    """The model's start from these rows. Raises a ValueError if they are not rows for it."""
+    values = rows.read()
+    if not is_model(model) or not isinstance(values, np.ndarray):
+        raise ValueError(_NO_START)
+    model.validate(values)
+    model._require_learnable(values)
+    return model.start_from(values, rows.counted.astype(float), generator_of(key))
+
+
+@jax.jit(static_argnums=0)
+def projected(devices: Devices, model: PyTree) -> PyTree:
+    """The projected model, in memory of its own: training goes on to overwrite the original."""
+    return devices.constrain(jax.tree.map(jnp.copy, project(model)), model)

@@ -1,6 +1,6 @@
 """The jitted core of training: a gradient, an update, and several such steps in one dispatch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -8,79 +8,80 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.sharding import Mesh, PartitionSpec
+from jax.typing import ArrayLike
 
-from squnitary import optim
 from squnitary._compiler.parallel.devices import Devices
-from squnitary.models import SequenceModel
-from squnitary.models.distribution import Distribution
-from squnitary.optim.adam import adam
+from squnitary.models.protocol import PyTree
 from squnitary.optim.matrixwise import MatrixwiseState
-from squnitary.training import defaults
-from squnitary.training.batches import Batch
-from squnitary.training.loss_sums import LossSums, loss_sums
-from squnitary.training.tracing import Loss, Operations, Traces, compiled
+from squnitary.training.objectives import Likelihood, Objective, UserLoss
+from squnitary.training.optimizers import Optimizer, at_rate, descending
+from squnitary.training.rows import Batch
+from squnitary.training.settings import CLIP
+from squnitary.training.tracing import Operations, compiled, one_step
 
-State = tuple[Any, optax.OptState]  # the unprojected model and its optimiser's state
-StepRows = tuple[Batch | None, Batch | None]  # one step's complete and incomplete rows
-Factory = Callable[[optax.Schedule], optax.GradientTransformation]
-
-OPTIMIZERS: dict[str, Factory] = {
-    "landing_pc": optim.landing_pc,
-    "landing": optim.landing,
-    "retraction": optim.retraction,
-    "landing_pc_plain": partial(optim.landing_pc, pull="before"),
-    "landing_plain": partial(optim.landing, pull="before"),
-    "adam": adam,
-}
+State = tuple[PyTree, optax.OptState]  # the unprojected model and its optimiser's state
+Results = tuple[State, Array, Array]  # with each step's loss, and its number of impossible rows
+StepRows = tuple[Batch | None, Batch | None]  # the complete and the incomplete rows
 
 
 @dataclass(frozen=True)
 class Stepper:
     """The step of `fit` as one compiled program, for loops of your own.
 
-        stepper = Stepper("landing_pc")
-        state = stepper.begin(model)
-        state, losses, skipped = stepper.run(state, Batch(x, counted), None, rates, len(x))
-
-    Learning rates and the number of steps are arguments of the compiled program, so it serves
-    every schedule, the end of an epoch, and later runs on the same circuit.
+    It corrects the optimiser as `fit` does: a gradient is conjugated if need be, unitary weights
+    stay so, and other arrays get Adam beside a named optimiser. Learning rates and the number of
+    steps are arguments of the compiled program, so it serves every schedule, the end of an epoch,
+    and later runs on the same circuit.
 
     Attributes:
         optimizer: a name that `fit` takes; a function from a schedule to an optimiser, such as
             `sq.landing`; or an optax transformation, which has its own learning rate.
-        mesh, clip, loss: as in `fit`. With a loss, all rows are passed as the complete ones. Each
+        mesh, clip, loss: as in `fit`. With a loss, pass all rows as the complete ones. Each
             stepper traces its loss anew, when it first runs.
+
+    Example:
+        >>> stepper = Stepper("landing_pc")
+        >>> state = stepper.begin(model)
+        >>> state, losses, skipped = stepper.run(state, Batch(x, counted), None, rates, len(x))
+        >>> model = state[0].project()
     """
 
-    optimizer: str | Factory | optax.GradientTransformation
+    optimizer: Optimizer
     mesh: Mesh | None = None
-    clip: float | None = defaults.CLIP
-    loss: Loss | None = None
+    clip: float | None = CLIP
+    loss: Callable[[Any, Any], Array] | Objective | None = None
 
     @property
     def devices(self) -> Devices:
+        """Where the model and the rows are placed."""
         return Devices.of(self.mesh)
 
     def transformation(self, rate: Any = 0.0) -> optax.GradientTransformationExtraArgs:
-        """The optimiser at one learning rate. Raises ValueError for an unknown name."""
-        optimizer = self.optimizer
-        if isinstance(optimizer, str):
-            if optimizer not in OPTIMIZERS:
-                names = ", ".join(OPTIMIZERS)
-                raise ValueError(f"There is no optimiser named {optimizer!r}. Choose from {names}.")
-            optimizer = OPTIMIZERS[optimizer]
-        if callable(optimizer):
-            optimizer = optimizer(lambda _: rate)
-        return optax.with_extra_args_support(optimizer)
+        """The optimiser as it was given, at one learning rate. An unknown name is a ValueError."""
+        return at_rate(self.optimizer, rate)
 
-    def begin(self, model: Any) -> State:
-        """A state that shares no memory with `model`, so that `run` may overwrite it."""
-        return compiled(_begin, replace(self, loss=None))(self.devices.put_model(model))
+    def begin(self, model: PyTree) -> State:
+        """A state that shares no memory with `model`, so that `run` may overwrite it.
+
+        Args:
+            model: a model, or a pytree whose leaves are all floating-point arrays.
+
+        Raises:
+            ValueError: for an optimiser that cannot be made to descend.
+        """
+        program = compiled(_begin, self._descending(model), self.devices)
+        return program(self.devices.put_model(model))
 
     def run(
-        self, state: State, complete: Batch | None, incomplete: Batch | None, rates: Any, count: int
-    ) -> tuple[State, jax.Array, jax.Array]:
+        self,
+        state: State,
+        complete: Batch | None,
+        incomplete: Batch | None,
+        rates: ArrayLike,
+        count: int,
+    ) -> Results:
         """Take the first `count` steps of the batches.
 
         Args:
@@ -90,127 +91,108 @@ class Stepper:
 
         Returns:
             The new state, and for each step the loss and the number of rows left out for having
-            probability zero.
+            probability zero, both (steps,).
         """
-        complete, incomplete = self.devices.put_rows((complete, incomplete))
-        arguments = state, complete, incomplete, rates, count
-        if self.loss is None and isinstance(self.optimizer, str):
-            return run_steps(self, *arguments)
-        operations, constants = None, []
-        if self._traces is not None and complete is not None:
-            operations, constants = self._traces.at(self.devices, state[0], complete.x)
-        program = compiled(_run_steps, replace(self, loss=None), operations, donate=1)
-        return program(constants, *arguments)
+        return self._run(state, self.devices.put_rows((complete, incomplete)), rates, count)
+
+    def _run(self, state: State, batches: StepRows, rates: ArrayLike, count: int) -> Results:
+        devices = self.devices
+        rows = one_step(batches)
+        traced = [
+            objective.traces.of(objective.mean_loss, (devices,), state[0], rows)
+            for objective in (self._objective, self._objective.exact)
+        ]
+        operations, constants = zip(*traced, strict=True)
+        program = compiled(_run_steps, self._descending(state[0]), devices, operations, donate=1)
+        return program(constants, state, batches, rates, count)
+
+    def _descending(self, model: PyTree) -> Optimizer:
+        """The corrected optimiser, which is worked out once for each kind of model."""
+        leaves, structure = jax.tree.flatten(model)
+        key = structure, tuple(map(jnp.iscomplexobj, leaves))
+        if key not in self._corrected:
+            self._corrected[key] = descending(self.optimizer, model)
+        return self._corrected[key]
 
     @cached_property
-    def _traces(self) -> Traces | None:
-        return None if self.loss is None else Traces(self.loss)
+    def _corrected(self) -> dict[Hashable, Optimizer]:
+        return {}
+
+    @cached_property
+    def _objective(self) -> Objective:
+        """`fit` passes its own. Any other has no model, since every call brings the whole one."""
+        if isinstance(self.loss, Objective):
+            return self.loss
+        return UserLoss(None, self.loss) if self.loss else Likelihood(None, self.clip)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
-def run_steps(
-    stepper: Stepper, state: State, *arguments: Any
-) -> tuple[State, jax.Array, jax.Array]:
-    """`Stepper.run` for the likelihood. It can be lowered, and its memory analysed."""
-    return _run_steps(stepper, None, [], state, *arguments)
+def run_steps(stepper: Stepper, state: State, *arguments: Any) -> Results:
+    """`Stepper.run` for a named optimiser, as a function that can be lowered and analysed."""
+    complete, incomplete, rates, count = arguments
+    # A copy of the stepper, since it keeps the values of this trace.
+    return replace(stepper)._run(state, (complete, incomplete), rates, count)
+
+
+def _begin(optimizer: Optimizer, devices: Devices, model: PyTree) -> State:
+    state = model, at_rate(optimizer, 0.0).init(model)
+    # The explicit dtype makes weak types strong; they would otherwise cost a second compilation.
+    state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
+    return devices.constrain(state, model)
 
 
 def _run_steps(
-    stepper: Stepper,
-    operations: Operations | None,
-    constants: list[jax.Array],
+    optimizer: Optimizer,
+    devices: Devices,
+    operations: tuple[Operations, Operations],
+    constants: tuple[list[Array], list[Array]],
     state: State,
-    complete: Batch | None,
-    incomplete: Batch | None,
-    rates: jax.Array,
+    batches: StepRows,
+    rates: Array,
     count: int,
-) -> tuple[State, jax.Array, jax.Array]:
-    loss = None if operations is None else partial(operations, constants)
+) -> Results:
+    """`operations` are those of `Objective.mean_loss`: as it is trained, and with no clipping."""
+    mean_loss, exact_loss = map(partial, operations, constants)
 
-    def step(index: jax.Array, carry: Any) -> Any:
-        state, losses, skipped = carry
-        rows = jax.tree.map(lambda array: array[index], (complete, incomplete))
-        state, sums = _step(stepper, loss, state, rows, rates[index])
-        losses = losses.at[index].set(sums.mean.astype(losses.dtype))
-        return state, losses, skipped.at[index].set(sums.impossible)
+    def step(index: Array, carry: Results) -> Results:
+        """What a user would write: a gradient, the optimiser's update, and their sum."""
+        (model, moments), losses, skipped = carry
+        rows = jax.tree.map(lambda array: array[index], batches)
+        (loss, impossible), grads = jax.value_and_grad(mean_loss, has_aux=True)(model, rows)
+        grads = devices.constrain(grads, model)
+
+        def update(grads: PyTree, moments: Any, model: PyTree, rate: Array, **search: Any) -> Any:
+            return at_rate(optimizer, rate).update(grads, moments, model, **search)
+
+        if devices.folds > 1 and isinstance(moments, MatrixwiseState):
+            update = _by_folds(update, devices, model, moments)
+        else:
+            # A line search takes these extra arguments, and other optimisers ignore them.
+            update = partial(
+                update, value=loss, grad=grads, value_fn=lambda m: exact_loss(m, rows)[0]
+            )
+        updates, moments = update(grads, moments, model, rates[index])
+        state = devices.constrain((optax.apply_updates(model, updates), moments), model)
+        return (
+            state,
+            losses.at[index].set(loss.astype(losses.dtype)),
+            skipped.at[index].set(impossible),
+        )
 
     start = state, jnp.zeros_like(rates), jnp.zeros(rates.shape, jnp.int32)
     state, losses, skipped = jax.lax.fori_loop(0, count, step, start)
-    return stepper.devices.constrain(state, state[0]), losses, skipped
+    return devices.constrain(state, state[0]), losses, skipped
 
 
-def _step(
-    stepper: Stepper, loss: Loss | None, state: State, rows: StepRows, rate: jax.Array
-) -> tuple[State, LossSums]:
-    """What a user would write: a gradient, the optimiser's update, and their sum."""
-    model, moments = state
-    devices = stepper.devices
-
-    def mean_loss(model: Any) -> tuple[jax.Array, LossSums]:
-        sums = _sums(devices, loss, model, rows, stepper.clip)
-        return sums.mean, sums
-
-    def exact_loss(model: Any) -> jax.Array:
-        return _sums(devices, loss, model, rows, None).mean
-
-    grads, sums = jax.grad(mean_loss, has_aux=True)(model)
-    grads = devices.constrain(grads, model)
-    if devices.folds > 1 and isinstance(moments, MatrixwiseState):
-        updates, moments = _update_own_matrices(stepper, grads, moments, model, rate)
-    else:
-        # A line search takes these extra arguments, and other optimisers ignore them.
-        updates, moments = stepper.transformation(rate).update(
-            grads, moments, model, value=sums.mean, grad=grads, value_fn=exact_loss
-        )
-    return devices.constrain((optax.apply_updates(model, updates), moments), model), sums
-
-
-def _update_own_matrices(
-    stepper: Stepper, grads: Any, moments: MatrixwiseState, model: Any, rate: jax.Array
-) -> tuple[Any, MatrixwiseState]:
-    """An update that treats each matrix on its own, by the device that holds the matrix.
+def _by_folds(update: Callable, devices: Devices, model: PyTree, moments: MatrixwiseState) -> Any:
+    """An update that treats each matrix alone, run by the device that holds the matrix.
 
     It may be a foreign call, for which XLA would gather every stack on every device.
     """
-
-    def update(grads: Any, moments: MatrixwiseState, model: Any, rate: jax.Array) -> Any:
-        return stepper.transformation(rate).update(grads, moments, model)
-
-    weights = stepper.devices.specs(model, model)
-    by_leaf = map(stepper.devices.specs, moments.by_leaf, jax.tree.leaves(model))
-    states = MatrixwiseState(list(by_leaf))
-    mapped = jax.shard_map(
-        update,
-        mesh=stepper.devices.mesh,
-        in_specs=(weights, states, weights, PartitionSpec()),
-        out_specs=(weights, states),
-        check_vma=False,
-    )
-    return mapped(grads, moments, model, rate)
-
-
-def _begin(stepper: Stepper, model: Any) -> State:
-    state = model, stepper.transformation().init(model)
-    # The explicit dtype makes weak types strong; they would otherwise cost a second compilation.
-    state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-    return stepper.devices.constrain(state, model)
-
-
-def _sums(
-    devices: Devices, loss: Loss | None, model: Any, rows: StepRows, clip: float | None
-) -> LossSums:
-    complete, incomplete = rows
-    if loss is not None and complete is not None:
-        return loss_sums(-loss(model, complete.x), complete.counted)
-    on_own_rows = devices.on_own_rows
-    parts = []
-    if complete is not None:
-        log_prob = type(model).log_prob
-        is_chain = isinstance(model, SequenceModel)  # whose open bond rarely cancels
-        if model.unitary and not is_chain:
-            log_prob = partial(log_prob, clip=clip)
-        parts.append(loss_sums(on_own_rows(log_prob, model, complete.x), complete.counted))
-    if incomplete is not None:
-        logs = on_own_rows(Distribution.log_marginal, model, incomplete.x)
-        parts.append(loss_sums(logs, incomplete.counted))
-    return jax.tree.map(lambda first, *others: sum(others, first), *parts)
+    weights = devices.specs(model, model)
+    states = MatrixwiseState(list(map(devices.specs, moments.by_leaf, jax.tree.leaves(model))))
+    specs = {
+        "in_specs": (weights, states, weights, PartitionSpec()),
+        "out_specs": (weights, states),
+    }
+    return jax.shard_map(update, mesh=devices.mesh, check_vma=False, **specs)

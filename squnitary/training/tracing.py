@@ -1,4 +1,4 @@
-"""Compiling the user's functions, so that none is stale and none is kept for good.
+"""Compiling losses and optimisers, so that none is stale and none is kept for good.
 
 `jax.jit` knows a static function by its identity. It would keep the first trace of a loss whose
 globals have changed since, and one program for every lambda that it has ever seen. So each run
@@ -18,9 +18,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jax.extend.core.primitives import jit_p
 
-from squnitary._compiler.parallel.devices import Devices
-
-Loss = Callable[[Any, Any], jax.Array]  # of a module and a batch: a number for each row
+from squnitary.models.protocol import PyTree
 
 # A run uses two or three. A program holds up to a thousand memory maps, and Linux allows 65,530.
 KEPT_PROGRAMS = 24
@@ -34,41 +32,46 @@ def compiled(function: Callable[..., Any], *static: Hashable, donate: int | None
 
 @dataclass(frozen=True)
 class Operations:
-    """A traced loss without its constants. Two are equal if they compute the same from them."""
+    """A traced function without its constants. Two are equal if they compute the same from them."""
 
     signature: Hashable
     jaxpr: Jaxpr = field(compare=False)
 
-    def __call__(self, constants: list[jax.Array], module: Any, batch: Any) -> jax.Array:
-        [losses] = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves((module, batch)))
-        return losses
+    def __call__(self, constants: list[jax.Array], *arguments: PyTree) -> list[jax.Array]:
+        """The leaves of the function's result."""
+        return jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
 
 
 class Traces:
-    """One run's traces of a loss: one for each shape of its arguments."""
+    """One run's traces: one for each function and each shape of its arguments."""
 
-    def __init__(self, loss: Loss) -> None:
-        self._loss = loss
-        self._by_types: dict[Hashable, tuple[Operations, list[jax.Array]]] = {}
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Operations, list[jax.Array]]] = {}
 
-    def at(self, devices: Devices, module: Any, batches: Any) -> tuple[Operations, list[jax.Array]]:
-        """The loss of one step of `batches`, (steps, rows, …), where its rows lie."""
-        batch = jax.tree.map(_one_step, batches)
-        leaves, structure = jax.tree.flatten((module, batch))
-        types = devices, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        if types not in self._by_types:
+    def of(
+        self, function: Callable, static: tuple[Hashable, ...], *arguments: PyTree
+    ) -> tuple[Operations, list[jax.Array]]:
+        """The operations of `function(*static, *arguments)`, and their constants."""
+        leaves, structure = jax.tree.flatten(arguments)
+        types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        # The name stands for a bound method, which would tie its object and this one in a cycle.
+        key = function.__name__, static, structure, types
+        if key not in self._known:
             # JAX caches traces by function too, and this partial is one that it has never seen.
-            traced = jax.make_jaxpr(partial(devices.on_own_rows, partial(self._loss)))(
-                module, batch
-            )
+            traced = jax.make_jaxpr(partial(function, *static))(*arguments)
             jaxpr, scalars = _without_scalars(traced.jaxpr)
             constants = jax.device_put([*traced.consts, *scalars])
-            self._by_types[types] = Operations(_signature(jaxpr), jaxpr), constants
-        return self._by_types[types]
+            self._known[key] = Operations(_signature(jaxpr), jaxpr), constants
+        return self._known[key]
 
 
-def _one_step(array: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype))
+def one_step(batches: PyTree) -> PyTree:
+    """The shapes and types of one step's rows, from arrays (steps, rows, …)."""
+
+    def like(array: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype))
+
+    return jax.tree.map(like, batches)
 
 
 def _without_scalars(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
@@ -84,7 +87,7 @@ def _without_scalars(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
         scalars.append(np.asarray(atom.val, dtype))
         return variables[-1]
 
-    equations = [each.replace(invars=list(map(hoisted, each.invars))) for each in jaxpr.eqns]
+    equations = [eqn.replace(invars=list(map(hoisted, eqn.invars))) for eqn in jaxpr.eqns]
     return jaxpr.replace(constvars=[*jaxpr.constvars, *variables], eqns=equations), scalars
 
 
@@ -97,7 +100,7 @@ def _signature(jaxpr: Jaxpr) -> Hashable:
             return atom.aval, np.asarray(atom.val).tobytes()
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
-    parts: list[Hashable] = [tuple(map(of_atom, own)) for own in (jaxpr.constvars, jaxpr.invars)]
+    parts: list[Hashable] = [len(jaxpr.constvars), *map(of_atom, [*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         parameters = tuple(sorted(equation.params.items()))
         # A jitted function, such as a query, has one trace in JAX's cache, which need not be read.

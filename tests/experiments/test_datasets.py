@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from squnitary.experiments import Data, load_dataset, sources
+from squnitary.experiments import Data, datasets, load_dataset
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 2, 3), dtype=np.uint8)
 FLAT = IMAGES.reshape(30, 6)
@@ -118,7 +118,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
 
 def test_downloads_are_checked_and_kept(tmp_path, monkeypatch):
     content = gzip.compress(idx(IMAGES))
-    for name in sources.FILES:
+    for name in datasets.FILES:
         (tmp_path / name).write_bytes(content)
     monkeypatch.setenv("SQUNITARY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -126,11 +126,11 @@ def test_downloads_are_checked_and_kept(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/"
-        monkeypatch.setitem(sources.DOWNLOADS, "mnist", (address, ("0" * 32,) * 2))
+        monkeypatch.setitem(datasets.DOWNLOADS, "mnist", (address, ("0" * 32,) * 2))
         with pytest.raises(OSError, match="checksum is wrong.*data.path"):
             load_dataset(Data(name="mnist"))
         sums = (hashlib.md5(content).hexdigest(),) * 2
-        monkeypatch.setitem(sources.DOWNLOADS, "mnist", (address, sums))
+        monkeypatch.setitem(datasets.DOWNLOADS, "mnist", (address, sums))
         load_dataset(Data(name="mnist"))
         server.shutdown()
     np.testing.assert_array_equal(load_dataset(Data(name="mnist")).test.read(), FLAT)

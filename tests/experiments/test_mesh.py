@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from squnitary.experiments import config, mesh
+from squnitary.experiments import config, runner
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Gpu:
 def test_devices_of_two_hosts_form_a_mesh_with_neighbours_along_the_folds(monkeypatch, rows, folds):
     devices = [Gpu(number, number % 2, number % 2) for number in range(8)]
     monkeypatch.setattr(jax, "devices", lambda: devices)
-    made = mesh.make_mesh(config.Mesh(rows, folds))
+    made = runner.make_mesh(config.Mesh(rows, folds))
     assert dict(made.shape) == {"rows": rows, "folds": folds}
     assert [device.id for device in made.devices.flat] == [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -35,10 +35,10 @@ def test_every_process_stops_if_the_first_one_fails(monkeypatch):
     def refuse():
         raise ValueError("another run")
 
-    monkeypatch.setattr(mesh.multihost_utils, "broadcast_one_to_all", broadcast)
+    monkeypatch.setattr(runner.multihost_utils, "broadcast_one_to_all", broadcast)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(ValueError, match="another run"):
-        mesh.run_on_first_process(refuse, "start")
+        runner.run_on_first_process(refuse, "start")
     monkeypatch.setattr(jax, "process_index", lambda: 1)
     with pytest.raises(ValueError, match="Process 0 could not start"):
-        mesh.run_on_first_process(refuse, "start")
+        runner.run_on_first_process(refuse, "start")

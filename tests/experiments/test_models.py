@@ -5,8 +5,7 @@ import pytest
 
 import squnitary as sq
 from squnitary.experiments import config, load_dataset
-from squnitary.experiments.bases import make_bases
-from squnitary.experiments.models import _graph, new_model
+from squnitary.experiments.models import _graph, make_bases, new_model
 
 IMAGES = np.random.default_rng(0).integers(0, 8, (50, 2, 4))
 
@@ -37,16 +36,17 @@ def test_every_kind_of_graph(data, tmp_path):
 
 
 def test_bases_take_what_is_left_out_from_the_data(data):
-    given = [
-        config.Categorical(),
-        config.Categorical(20),
-        config.Cosine(3),
-        config.Cosine(3, masses="histogram"),
-        config.Fourier(5),
-        config.Legendre(4, low=-2.0),
-        config.Hermite(5),
-        config.Hermite(5, center=1.0, scale=2.0),
+    sections = [
+        {"kind": "categorical"},
+        {"kind": "categorical", "states": 20},
+        {"kind": "cosine", "size": 3},
+        {"kind": "cosine", "size": 3, "masses": "histogram"},
+        {"kind": "fourier", "size": 5},
+        {"kind": "legendre", "size": 4, "low": -2.0},
+        {"kind": "hermite", "size": 5},
+        {"kind": "hermite", "size": 5, "center": 1.0, "scale": 2.0},
     ]
+    given = msgspec.convert(sections, list[config.Basis])
     counts = np.bincount(data.train.read()[:, 3], minlength=8) + 1
     assert make_bases(given, data) == [
         sq.Categorical(8),
@@ -63,7 +63,7 @@ def test_bases_take_what_is_left_out_from_the_data(data):
 
 
 def test_a_list_of_graphs_is_a_mixture_with_the_compilers_options(data):
-    graphs = [config.Chain(), config.QuadTree()]
+    graphs = msgspec.convert([{"kind": "chain"}, {"kind": "quad_tree"}], list[config.Graph])
     given = config.Model(graphs, width=[2, 3], input_width=4, dtype="float32")
     mixture = new_model(given, data, jax.random.key(0))
     expected = sq.circuit.build(

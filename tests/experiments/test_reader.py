@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squnitary.experiments import config, load, reader, schema
+from squnitary.experiments import config, load, reader
 
 ROOT = Path(__file__).parents[2]
 DIGITS = "data: {name: digits}\n"
@@ -47,7 +47,7 @@ def test_a_configuration_is_written_as_utf8_in_any_locale(tmp_path):
 def test_merge_keys_share_settings(read):
     bases = "[&a {kind: legendre, size: 3, low: 0}, {<<: *a, size: 5}]"
     loaded = read(DIGITS + f"model: {{basis: {bases}}}")
-    assert loaded.model.basis == [config.Legendre(3, 0), config.Legendre(5, 0)]
+    assert [(basis.size, basis.low) for basis in loaded.model.basis] == [(3, 0), (5, 0)]
 
 
 @pytest.mark.parametrize("level", ["{{<<: [*a{0}, *a{0}]}}", "[*a{0}, *a{0}]"])
@@ -62,8 +62,8 @@ def test_aliases_that_double_at_each_level_are_refused_at_once(read, level):
 
 def test_the_manual_lists_exactly_the_keys_and_their_choices():
     manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)) == set(schema.keys())
-    words = {word for words in schema.keys().values() for word in words}
+    assert set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)) == set(reader.keys())
+    words = {word for words in reader.keys().values() for word in words}
     assert {word for word in words if f"`{word}`" not in manual} == set()
 
 
@@ -76,7 +76,7 @@ def test_files_as_editors_save_them(read, encoding):
 def test_overrides_reach_into_lists_and_leave_aliases_alone(read):
     text = DIGITS + "model:\n  graph: [&tree {kind: random_tree}, *tree]\nfit:\n"
     loaded = read(text, "model.graph.1.seed=7", "model.width=[2, 4]", "mesh.rows=2")
-    assert loaded.model.graph == [config.RandomTree(0), config.RandomTree(7)]
+    assert [graph.seed for graph in loaded.model.graph] == [0, 7]
     assert (loaded.model.width, loaded.mesh.rows, loaded.output) == ([2, 4], 2, "runs/run")
 
 
@@ -118,7 +118,7 @@ def test_a_wrong_override_is_blamed_and_not_the_file(read):
 
 
 @given(
-    st.sampled_from(sorted(schema.keys())),
+    st.sampled_from(sorted(reader.keys())),
     st.sampled_from(["0", "-1", "1.5", "x", "null", "[]", "[[1]]", "{}", "{1: 2}", "true", "{"]),
 )
 def test_any_override_loads_or_is_refused_in_one_line(key, value):

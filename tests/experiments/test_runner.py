@@ -14,7 +14,8 @@ import pytest
 import squnitary as sq
 from squnitary import experiments
 from squnitary.experiments import load, run
-from squnitary.training import Diverged, defaults
+from squnitary.training import Diverged
+from squnitary.training.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 ROWS = np.random.default_rng(0).integers(0, 2, (400, 2)).cumsum(axis=1)
@@ -28,9 +29,9 @@ output: out
 SLOW_CLAIM = """
 import sys, time
 from squnitary import cli
-from squnitary.experiments import folder
-claim = folder.claim
-folder.claim = lambda *arguments: (time.sleep(1.5), claim(*arguments))
+from squnitary.experiments import runner
+claim = runner.claim
+runner.claim = lambda *arguments: (time.sleep(1.5), claim(*arguments))
 sys.exit(cli.main())
 """
 
@@ -119,7 +120,7 @@ def test_a_run_never_replaces_a_file_that_it_reads(folder, overrides, key, name,
 
 
 def test_a_diverging_run_leaves_its_last_good_model(monkeypatch):
-    monkeypatch.setattr(defaults, "schedule", lambda steps, _: np.where(steps < 12, 1, np.nan))
+    monkeypatch.setattr(Settings, "rates", lambda _, steps: np.where(steps < 12, 0.1, np.nan))
     with pytest.raises(Diverged, match="last_good_model.npz"):
         train()
     assert sq.load("out/last_good_model.npz").log_norm() == pytest.approx(0, abs=1e-5)
@@ -133,6 +134,7 @@ def test_a_diverging_run_leaves_its_last_good_model(monkeypatch):
         ("data.rows=301", "only 300 rows"),
         ("fit.optimizer=adam", "cannot train unitary weights"),
         ("fit.learning_rate=.inf", "positive number"),
+        ("model.basis={kind: hermite, size: 4, center: 90, scale: 1}", "but its basis Hermite"),
         ("mesh.rows=64", "JAX sees"),
     ],
 )

@@ -183,7 +183,7 @@ def test_other_files_are_called_foreign(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h, a: h.update(version=3, models="new"), "newer squnitary.*version 3"),
+        (lambda h, a: h.update(version=4, models="new"), "newer squnitary.*version 4"),
         (lambda h, a: h["circuits"][0]["bases"][0].update(name="Haar"), "newer.*'Haar'"),
         (lambda h, a: h.pop("version"), "damaged.*no format version"),
         (lambda h, a: h["circuits"][0]["layers"].pop(0), "damaged.*no circuit"),

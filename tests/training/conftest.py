@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import squnitary as sq
-from squnitary.training import defaults, run
+from squnitary.training import checkpoints, run
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +63,7 @@ def interrupt(monkeypatch, fit):
     """Run `fit`, saving after every dispatch, and stop it in the middle of a later one."""
 
     def interrupt(dispatches, **options):
-        dispatch, calls = run.Run._dispatch, itertools.count()
+        dispatch, calls = run.Descent._dispatch, itertools.count()
 
         def dispatch_or_stop(*arguments):
             dispatch(*arguments)
@@ -71,9 +71,22 @@ def interrupt(monkeypatch, fit):
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(defaults, "CHECKPOINT_SECONDS", 0)
-            patch.setattr(defaults, "CHECKPOINT_FRACTION", np.inf)
-            patch.setattr(run.Run, "_dispatch", dispatch_or_stop)
+            patch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
+            patch.setattr(checkpoints, "CHECKPOINT_FRACTION", np.inf)
+            patch.setattr(run.Descent, "_dispatch", dispatch_or_stop)
             fit(**options)
 
     return interrupt
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

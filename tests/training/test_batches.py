@@ -2,21 +2,25 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squnitary.training.batches import Batches
-from squnitary.training.rows import Rows, Strata
+import squnitary as sq
+from squnitary.training.feeds import ArrayFeed
+from squnitary.training.objectives import Likelihood
+from squnitary.training.rows import Rows
+from squnitary.training.settings import Settings
+
+MODEL = sq.compile(sq.regions.chain(2), sq.Categorical(200), width=1)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=200), st.integers(1, 64), st.integers(1, 5))
 def test_an_epoch_counts_every_row_once_in_even_steps_of_one_shape(holes, batch_size, devices):
     holes = np.array(holes)
-    rows = Rows.of(np.arange(len(holes))[:, None], "rows")
-    strata = Strata(rows[~holes], rows[holes])
-    batches = Batches(strata, batch_size, parameters=1, devices=devices, dtype=np.dtype(float))
-    shuffled = batches.shuffle(np.random.default_rng(0))
-    seen, sizes, shapes = ([], []), np.zeros(batches.steps), set()
-    for start in range(0, batches.steps, batches.per_dispatch):
-        steps = range(start, min(start + batches.per_dispatch, batches.steps))
-        for stratum, batch in enumerate(batches.read(shuffled, steps)):
+    rows = Rows.of(np.column_stack([np.arange(len(holes)), np.where(holes, np.nan, 0)]), "rows")
+    count = -(-len(holes) // batch_size)
+    batches = ArrayFeed(rows, Likelihood(MODEL), Settings(MODEL, count), devices)
+    seen, sizes, shapes = ([], []), np.zeros(count), set()
+    for start in range(0, count, batches.per_dispatch):
+        steps = range(start, min(start + batches.per_dispatch, count))
+        for stratum, batch in enumerate(batches.read(0, steps)[0]):
             if batch is not None:
                 seen[stratum].extend(batch.x[batch.counted, 0])
                 sizes[steps] += batch.counted.sum(axis=1)[: len(steps)]

@@ -8,7 +8,7 @@ import oracle
 import pytest
 
 import squnitary as sq
-from squnitary.training import checkpoints, loop, run
+from squnitary.training import checkpoints, run, steps
 
 # Each is from `interrupt(3)`, which stops within the second epoch. Never rewrite one: all releases
 # resume them.
@@ -30,7 +30,7 @@ def test_a_run_stopped_anywhere_resumes_to_the_same_bits(fit, interrupt, tmp_pat
 
 def test_a_finished_run_takes_no_more_steps(fit, tmp_path, monkeypatch):
     first = fit(checkpoint=tmp_path / "c.npz")
-    monkeypatch.delattr(run.Run, "_dispatch")
+    monkeypatch.delattr(run.Descent, "_dispatch")
     assert_same(fit(checkpoint=tmp_path / "c.npz"), first)
 
 
@@ -38,18 +38,18 @@ def test_a_finished_run_takes_no_more_steps(fit, tmp_path, monkeypatch):
 def test_a_kept_checkpoint_resumes_where_it_stopped(fit, model, free, tmp_path, monkeypatch, name):
     start = free if "adam" in name else model
     if "adam" not in name:  # the step that these were written with, so that one run is the oracle
-        monkeypatch.setattr(loop, "_optimizer", lambda *_: "landing_pc_plain")
+        monkeypatch.setattr(steps, "descending", lambda *_: "landing_pc_plain")
     expected = fit(start)
-    steps = []
-    dispatch = run.Run._dispatch
+    taken = []
+    dispatch = run.Descent._dispatch
 
-    def counting(self, batches, count):
-        steps.extend((self.position.step + np.arange(count)) % 19)
-        dispatch(self, batches, count)
+    def counting(self, position, batches, count):
+        taken.extend((position.step + np.arange(count)) % 19)
+        dispatch(self, position, batches, count)
 
-    monkeypatch.setattr(run.Run, "_dispatch", counting)
+    monkeypatch.setattr(run.Descent, "_dispatch", counting)
     model, history = fit(start, checkpoint=shutil.copy(Path(__file__).with_name(name), tmp_path))
-    assert steps == [*range(16, 19), *range(19)]
+    assert taken == [*range(16, 19), *range(19)]
     np.testing.assert_allclose(history.validation, expected[1].validation, rtol=1e-4)
     for weight, other in zip(model.weights, expected[0].weights, strict=True):
         np.testing.assert_allclose(weight, other, atol=1e-3)
@@ -77,7 +77,7 @@ def test_a_kept_checkpoint_of_a_mixture_has_each_matrix_in_its_place(
     start = sq.Mixture(parts, [0.2, 0.3, 0.5])
     path = shutil.copy(Path(__file__).with_name(name), tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(run.Run, "_must_stop", lambda _: True)
+        patch.setattr(run.Descent, "is_finished", lambda *_: True)
         best, stored = fit(start, checkpoint=path)
     nats = -np.log(oracle.joint(best)[tuple(rows[600:].T)]).mean()
     assert (stored.best_epoch, nats) == (1, pytest.approx(stored.validation[1], rel=1e-5))

@@ -9,7 +9,6 @@ import pytest
 
 import squnitary as sq
 from squnitary.training import Batch, Diverged, Stepper, score
-from squnitary.training.steps import run_steps
 
 
 def probabilities(model, states):
@@ -68,12 +67,13 @@ def test_the_key_decides_the_run_and_the_given_model_survives(fit, model):
     jax.tree.map(np.testing.assert_array_equal, model.weights, before)
 
 
-def test_one_compilation_serves_ragged_epochs_and_other_schedules(fit, rows):
-    fit()
-    compiled = run_steps._cache_size()
+def test_one_compilation_serves_ragged_epochs_and_other_schedules(fit, rows, compilations):
+    schedule = optax.cosine_decay_schedule(0.1, 50)
+    fit(learning_rate=schedule)
+    compilations.clear()
     fit(epochs=2, learning_rate=0.01)
-    fit(train=rows[:590].astype(float), learning_rate=optax.cosine_decay_schedule(0.1, 50))
-    assert run_steps._cache_size() == compiled
+    fit(train=rows[:590].astype(float), learning_rate=schedule)
+    assert not compilations
 
 
 def test_incomplete_rows_contribute_their_marginal(fit, holed, states, truth):
@@ -90,16 +90,16 @@ def test_steps_equal_a_plain_loop_that_omits_impossible_and_spare_rows(model, ro
     weights = model.layer_weights()
     for layer in model.circuit.input_layers[0]:
         weights[layer] = weights[layer] * [1, 1, 0]  # variable 0 is never 2
-    model = sq.Model.from_layer_weights(model.circuit, weights, dtype=model.dtype)
+    model = sq.Model.from_layer_weights(model.circuit, weights, unitary=False, dtype=model.dtype)
     x = rows[:48].reshape(3, 16, 4).astype(np.float32)
     counted = np.arange(48).reshape(3, 16) % 5 > 0
-    stepper = Stepper(optax.chain(sq.optim.conjugate(), optax.sgd(0.1)), clip=2)
+    stepper = Stepper(optax.sgd(0.1))  # which it gives the conjugate
     rates = np.zeros(3, np.float32)
     (stepped, _), losses, skipped = stepper.run(
         stepper.begin(model), Batch(x, counted), None, rates, 2
     )
 
-    gradient = jax.jit(jax.value_and_grad(lambda m, x, share: -m.log_prob(x, clip=2) @ share))
+    gradient = jax.jit(jax.value_and_grad(lambda m, x, share: -m.log_prob(x) @ share))
     for step in range(2):
         kept = counted[step] & (x[step, :, 0] != 2)
         loss, grads = gradient(model, np.where(kept[:, None], x[step], 0), kept / kept.sum())
@@ -118,8 +118,9 @@ def test_rows_outside_the_support_are_counted_and_left_out():
     _, history = sq.fit(model, x, **options)
     assert (history.best.skipped, history.best.validation.impossible) == (3, 3)
     assert history.best.validation.nats < history.validation[0]
-    with pytest.raises(ValueError, match="no training row a finite likelihood"):
-        sq.fit(model, x + 9, **options)
+    blind = jax.tree.map(jnp.zeros_like, sq.compile(model.circuit, unitary=False))
+    with pytest.raises(ValueError, match="starting model's loss is not finite"):
+        sq.fit(blind, x, **options)
 
 
 def test_a_diverging_run_raises_with_the_last_good_model(fit, rows):

@@ -9,6 +9,7 @@ import oracle
 import pytest
 
 import squnitary as sq
+from squnitary.training import feeds
 from squnitary.training import rows as row_selections
 
 RATE = 0.05
@@ -204,7 +205,7 @@ def test_a_source_gives_its_batches_in_its_own_order(tmp_path):
 
 
 def test_a_source_may_bring_its_first_hole_late(monkeypatch):
-    monkeypatch.setattr(sq.training.defaults, "SOURCE_ROWS", 1)
+    monkeypatch.setattr(feeds, "SOURCE_ROWS", 1)
     batches = [X[:16] * 1.0, np.where(X[16:32] == 0, np.nan, X[16:32])]
     model, _ = sq.fit(MODEL, iter(batches), epochs=2, steps_per_epoch=1, clip=None, **PLAIN)
     expected = by_hand(MODEL, lambda m, x: -m.log_marginal(x).mean(), batches)

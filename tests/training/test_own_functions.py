@@ -12,25 +12,12 @@ import oracle
 import pytest
 
 import squnitary as sq
-from squnitary.training import Diverged, tracing
+from squnitary.training import Diverged, run, tracing
 
 QUIET = {"progress": False}
 QUBIT = sq.compile(sq.regions.chain(1), sq.Categorical(2), width=1)
 TARGET = np.complex64([1 + 2j, -1j, 0.5])
 X, Z = np.array([[0, 1], [1, 0]]), np.diag([1, -1])
-
-
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_a_sweep_follows_the_closure_and_compiles_once(compilations):
@@ -89,7 +76,7 @@ def test_a_row_that_the_loss_fails_on_is_named(cell, place, monkeypatch):
     with pytest.raises(ValueError, match=f"nan in row 11 of {place}"):
         sq.fit(QUBIT, **options)
     if place == "train":  # a row that is not in the scored sample is met in a step
-        monkeypatch.setattr(sq.training.defaults, "SCORED_ROWS", 1)
+        monkeypatch.setattr(run, "SCORED_ROWS", 1)
         with pytest.raises(Diverged, match=r"at step 1\. The loss is nan in row 11 of train"):
             sq.fit(QUBIT, **options)
 

@@ -5,7 +5,7 @@ import oracle
 import pytest
 
 import squnitary as sq
-from squnitary.training import smoothing
+from squnitary.models import start as starts
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.binomial(5, RNG.choice([0.25, 0.75], (4000, 1)), (4000, 3)).astype(float)
@@ -41,10 +41,10 @@ def test_the_start_takes_memory_linear_in_the_size_of_a_basis(monkeypatch):
     """All 256 functions at all their nodes would take 21 MiB."""
     values = np.random.default_rng(0).uniform(-1, 1, (100, 2))
     arguments = sq.Legendre(256), values, np.ones(100), 3
-    whole = smoothing.smooth_functions(*arguments)
-    monkeypatch.setattr(smoothing, "_BLOCK_SIZE", 1 << 17)
+    whole = starts.smooth_functions(*arguments)
+    monkeypatch.setattr(starts, "_BLOCK_SIZE", 1 << 17)
     tracemalloc.start()
-    in_blocks = smoothing.smooth_functions(*arguments)
+    in_blocks = starts.smooth_functions(*arguments)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     np.testing.assert_allclose(in_blocks, whole, atol=1e-10)
