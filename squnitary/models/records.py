@@ -32,7 +32,7 @@ class ClassRecord(msgspec.Struct):
 class CircuitRecord(msgspec.Struct, omit_defaults=True):
     bases: list[ClassRecord]  # each distinct basis once
     variables: list[int]  # each variable's place in `bases`
-    layers: list[list[Json]]  # as `_record_layer` writes them
+    layers: list[list[Json]]  # as `record_layer` writes them
     charges: Charges | None = None  # from version 2 on
 
 
@@ -84,7 +84,7 @@ def record_circuit(circuit: Circuit, classes: Classes) -> CircuitRecord:
     variables = [places.setdefault(basis, len(places)) for basis in circuit.bases]
     bases = [record_value(basis, "a basis", classes) for basis in places]
     kinds = {kind: record_value(kind, "a sum", classes) for kind in _kinds_of(circuit)}
-    layers = [_record_layer(layer, kinds) for layer in circuit.layers]
+    layers = [record_layer(layer, kinds) for layer in circuit.layers]
     return CircuitRecord(bases, variables, layers, circuit.charges)
 
 
@@ -95,14 +95,14 @@ def identify_circuit(circuit: Circuit) -> Json:
     except TypeError:
         bases = [(type(basis).__name__, basis.size) for basis in circuit.bases]
         kinds = {kind: ClassRecord(type(kind).__name__, False, {}) for kind in _kinds_of(circuit)}
-        return [bases, [_record_layer(layer, kinds) for layer in circuit.layers]]
+        return [bases, [record_layer(layer, kinds) for layer in circuit.layers]]
 
 
 def restore_circuit(record: CircuitRecord, classes: Classes) -> Circuit:
     bases = [_restore_instance(basis, classes) for basis in record.bases]
     if not all(0 <= place < len(bases) for place in record.variables):
         raise ValueError("a variable has no basis")
-    layers = [_restore_layer(layer, classes) for layer in record.layers]
+    layers = [restore_layer(layer, classes) for layer in record.layers]
     return Circuit(layers, [bases[place] for place in record.variables], record.charges)
 
 
@@ -111,7 +111,7 @@ def _kinds_of(circuit: Circuit) -> list[SumKind]:
     return list(dict.fromkeys(layer.kind for layer in sums if layer.kind is not None))
 
 
-def _record_layer(layer: Layer, kinds: Mapping[SumKind, ClassRecord]) -> list[Json]:
+def record_layer(layer: Layer, kinds: Mapping[SumKind, ClassRecord]) -> list[Json]:
     if isinstance(layer, Input):
         return ["input", int(layer.variable), int(layer.width)]
     inputs = list(map(int, layer.inputs))
@@ -122,7 +122,7 @@ def _record_layer(layer: Layer, kinds: Mapping[SumKind, ClassRecord]) -> list[Js
     return ["sum_of_kind", inputs, int(layer.width), kinds[layer.kind]]  # from version 2 on
 
 
-def _restore_layer(record: list[Json], classes: Classes) -> Layer:
+def restore_layer(record: list[Json], classes: Classes) -> Layer:
     """`Circuit` checks the numbers."""
     match record:
         case ["input", variable, width]:

@@ -9,7 +9,7 @@ Markov model.
 Rows are (rows, variables) with NaN for a missing value, and `row_weights` is (rows,).
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import jax
@@ -65,18 +65,21 @@ def require_covered(bases: Sequence[Basis], rows: np.ndarray) -> None:
     That is so if much of a variable's data lies where its basis has no density, or if the data of
     all variables of a basis is far narrower than anything that the basis can draw.
     """
-    for basis in dict.fromkeys(bases):
-        if not isinstance(basis, Continuous):
-            continue
-        variables = np.flatnonzero([other == basis for other in bases])
-        values = rows[:, variables].astype(float)
+    by_basis = defaultdict(list)
+    for variable, basis in enumerate(bases):
+        if isinstance(basis, Continuous):
+            by_basis[basis].append(variable)
+    for basis, variables in by_basis.items():
+        values = rows[:, variables]
         low, high = _reach(basis)
         outside = ((values < low) | (values > high)).sum(0)
         is_uncovered = outside > MOST_UNCOVERED * (~np.isnan(values)).sum(0)
         known = values[np.isfinite(values)]
         detail = (high - low) / basis.size
         # A few values may be close by chance.
-        is_unresolved = len(known) >= 32 and 0 < np.ptp(known) < _LEAST_SPREAD * detail
+        is_unresolved = (
+            len(known) >= 32 and 0 < np.ptp(known.astype(float)) < _LEAST_SPREAD * detail
+        )
         for column in np.flatnonzero(is_uncovered | is_unresolved)[:1]:
             raise ValueError(
                 f"Variable {variables[column]} has values from {np.nanmin(values[:, column]):.6g} "

@@ -6,9 +6,10 @@ are part of the format: a later release must write the same ones.
 
 import hashlib
 import math
+import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -18,8 +19,10 @@ import numpy as np
 import optax
 
 from squnitary._compiler.parallel.devices import Devices, fetch
-from squnitary.models import archive, records
-from squnitary.models.protocol import PyTree, is_model
+from squnitary.circuit import Circuit
+from squnitary.circuit.charges import Charges
+from squnitary.models import Model, archive, records
+from squnitary.models.protocol import CircuitWeights, PyTree, is_model
 from squnitary.training import stored_state
 from squnitary.training.history import Position
 from squnitary.training.settings import CHECKPOINT_FRACTION, CHECKPOINT_SECONDS
@@ -79,7 +82,7 @@ class Checkpoint:
     def save(self, position: Position, state: PyTree) -> None:
         """Every process must make the call."""
         began = time.monotonic()
-        arrays = self._arrays(state)
+        arrays = self._arrays(position, state)
         if self._devices.leads:
             header = msgspec.to_builtins(_Header(self._identity, self._start, position, self._loss))
             archive.write(self.path, header, arrays, FORMAT)
@@ -92,9 +95,9 @@ class Checkpoint:
         with self._naming_damage(), archive.opened(self.path, FORMAT) as file:
             yield self._checked(file.header(), self._identity, self._start), file
 
-    def _arrays(self, state: PyTree) -> Mapping[str, np.ndarray]:
-        """The entries of the file. By default the state is a dictionary of vectors already."""
-        return state
+    def _arrays(self, position: Position, state: PyTree) -> dict[str, np.ndarray]:
+        """The entries of the file. What is no array goes into `position.feed`."""
+        raise NotImplementedError
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -171,7 +174,7 @@ class DescentCheckpoint(Checkpoint):
             position = self._checked(stored.header(), identity, stored.fingerprint(model))
             return position, map(np.concatenate, stored_state.entries(stored.state(), model))
 
-    def _arrays(self, state: PyTree) -> Mapping[str, np.ndarray]:
+    def _arrays(self, position: Position, state: PyTree) -> dict[str, np.ndarray]:
         on_host = jax.tree.map(
             lambda a, like: fetch(a, like.shape), _without_keys(state), self._shapes
         )
@@ -192,6 +195,29 @@ class DescentCheckpoint(Checkpoint):
         if _is_key(fresh):
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))
         return array
+
+
+class SweepCheckpoint(Checkpoint):
+    """Its state is a model, whose widths and charges may differ from those of the given one."""
+
+    def load(self, given: Model) -> tuple[Position, Model]:
+        with self.opened() as (position, file):
+            layers = [records.restore_layer(layer, {}) for layer in position.feed["layers"]]
+            charges = msgspec.convert(position.feed["charges"], Charges | None)
+            circuit = Circuit(layers, given.bases, charges)
+            vector = file.array("weights", given.dtype.name, circuit.num_parameters)
+            return position, Model.from_record(CircuitWeights([circuit], [vector], True))
+
+    def _arrays(self, position: Position, state: Model) -> dict[str, np.ndarray]:
+        layers = [records.record_layer(layer, {}) for layer in state.circuit.layers]
+        position.feed |= {"layers": layers, "charges": state.circuit.charges}
+        return {"weights": state.record().vectors[0]}
+
+
+def optimizer_of(path: str | os.PathLike[str]) -> str | None:
+    """That of the run that wrote a checkpoint. None if there is no such file, or it is no use."""
+    with suppress(OSError, ValueError), archive.opened(path, FORMAT) as file:
+        return msgspec.convert(file.header(), _Header).identity.get("optimizer")
 
 
 def _fill(entries: list[list[np.ndarray]], vectors: Iterator[np.ndarray]) -> None:

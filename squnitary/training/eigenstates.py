@@ -1,18 +1,18 @@
 """`minimize` for an operator's lowest states: by sweeps, and orthogonally to given states."""
 
-import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
 from squnitary._compiler.host.algebra import density_factors
 from squnitary._compiler.host.sweeps import Problem, Sweeper, cooled
 from squnitary._compiler.host.tree import Tree, aligned, binary
+from squnitary._compiler.parallel.devices import Devices
 from squnitary._compiler.parallel.rows import is_concrete
 from squnitary.circuit.sectors import binary_tree
 from squnitary.models import Model
@@ -21,9 +21,10 @@ from squnitary.networks.algebra import network_of, to_model
 from squnitary.networks.growth import grow_to
 from squnitary.networks.measures import overlap, require_same_bases
 from squnitary.operators import Operator
-from squnitary.training.history import Epoch, History
-from squnitary.training.run import Callback
-from squnitary.training.scores import Score
+from squnitary.training.history import History, Position, Score
+
+if TYPE_CHECKING:
+    from squnitary.training.checkpoints import SweepCheckpoint
 
 M = Any  # what `minimize` was given: any module, until `can_sweep` or `checked_states` has seen it
 Loss = Callable[[M], jax.Array]
@@ -40,7 +41,7 @@ _PENALTY_ROUNDS = 4
 _PENALTY_GROWTH = 30
 
 
-def can_sweep(model: object) -> bool:
+def can_sweep(model: object) -> TypeGuard[Model]:
     """Whether it is one unitary tree of dense Kronecker sums."""
     if not (isinstance(model, Model) and model.unitary) or model.circuit.blocks:
         return False
@@ -72,9 +73,9 @@ def _require_fitting_dtype(model: object, operator: Operator) -> None:
 def checked_states(model: object, states: Iterable[Model]) -> list[Model]:
     """`orthogonal_to`, as a list."""
     listed: list[Model] = [states] if isinstance(states, Model) else list(states)
-    for each in [model, *listed] if listed else []:
-        if not isinstance(each, Model):
-            raise TypeError(f"orthogonal_to is for single Models, not a {type(each).__name__}.")
+    for state in [model, *listed] if listed else []:
+        if not isinstance(state, Model):
+            raise TypeError(f"orthogonal_to is for single Models, not a {type(state).__name__}.")
     return listed
 
 
@@ -91,10 +92,11 @@ class Report(NamedTuple):
 
 
 class Sweeps:
-    """One sweep of local eigenproblems, as a step from a model and its `Report` to the next two.
+    """The loop's `Method` of sweeps of local eigenproblems. A step and an epoch are one sweep.
 
-    The step is a function of those alone, so a run resumes exactly from them. It never raises the
-    objective, so the last model is the best. With charges the circuit changes from step to step.
+    A step is a function of a model and its `Report` alone, so a run resumes exactly from them. It
+    never raises the objective, so the last model is the best. With charges the circuit changes from
+    step to step.
 
     The first step also cools a state of its own, and goes on from that if it is the lower. Steps
     try spare units until that gains little, and then go on without them until that does too.
@@ -103,12 +105,17 @@ class Sweeps:
         model: The start, for which `can_sweep` holds. Its widths are the caps.
         operator: Its Hermitian part is the energy.
         others: States on the same tree to stay orthogonal to.
+        steps: The most sweeps.
 
     Raises:
         ValueError: The operator or one of the others does not fit the model.
     """
 
-    def __init__(self, model: Model, operator: Operator, others: Sequence[Model]) -> None:
+    devices = Devices()
+
+    def __init__(
+        self, model: Model, operator: Operator, others: Sequence[Model], steps: int
+    ) -> None:
         hermitian = Observable.of((operator + operator.adjoint()) / 2, [model.circuit])
         terms, coefficients, matrices, constant = hermitian
         _require_fitting_dtype(model, operator)
@@ -119,21 +126,53 @@ class Sweeps:
         self._problem = Problem(
             tree, terms, np.asarray(coefficients), np.asarray(matrices), avoided
         )
+        self.steps = steps
+        self._others = others
         self._model = model
         self._widths = [rows for rows, _ in model.circuit.weight_shapes.values()]
         self._constant = float(np.real(constant or 0))
         self._rounding = max(_ROUNDING, float(np.finfo(model.dtype).eps) / 10) * self._problem.bound
+        sweeper = self._sweeper(tree, np.random.default_rng(0))
+        self._report = self._measured(sweeper, Report(0, 0, 0, 0))
 
-    def start(self) -> tuple[Model, Report]:
-        """The given model, and its report."""
-        sweeper = self._sweeper(self._problem.tree, np.random.default_rng(0))
-        return self._model, self._measured(sweeper, Report(0, 0, 0, 0))
+    def begin(self) -> Position:
+        return Position(History("given"))
 
-    def __call__(self, model: Model, last: Report) -> tuple[Model, Report]:
+    def advance(self, position: Position) -> bool:
+        self._model, self._report = self._step(self._model, self._report)
+        position.step += 1
+        return True
+
+    def close_epoch(self, position: Position) -> None:
+        score = Score(self._report.energy, rows=1, values=1, impossible=0, is_likelihood=False)
+        position.record(score, variance=self._report.variance)
+
+    def is_finished(self, history: History) -> bool:
+        return self._report.is_converged
+
+    def model(self, best: bool) -> Model:
+        return self._model
+
+    def checkpoint(self, path: Path) -> "SweepCheckpoint":
+        from squnitary.training.checkpoints import SweepCheckpoint
+
+        others = " and ".join(f"{_checksum(other):08x}" for other in self._others)
+        identity = {"optimizer": "sweeps", "orthogonal_to": others or "empty"}
+        return SweepCheckpoint(path, identity, self._model, self._report.energy, self.devices)
+
+    def save(self, file: "SweepCheckpoint", position: Position) -> None:
+        position.feed = {"report": self._report._asdict()}
+        file.save(position, self._model)
+
+    def resume(self, file: "SweepCheckpoint") -> Position:
+        position, self._model = file.load(self._model)
+        self._report = Report(**position.feed["report"])
+        return position
+
+    def _step(self, model: Model, last: Report) -> tuple[Model, Report]:
         """Take a step. Raises a ValueError if the run ends without an orthogonal state."""
         # Each start, and each level of a degenerate spectrum, gets random numbers of its own.
-        fingerprint = zlib.crc32(b"".join(np.asarray(stack).tobytes() for stack in model.weights))
-        rng = np.random.default_rng([fingerprint, last.sweeps, len(self._problem.others)])
+        rng = np.random.default_rng([_checksum(model), last.sweeps, len(self._others)])
         sweeper = self._sweeper(self._as_tree(model), rng)
         if not last.sweeps:
             sweeper = self._better_start(sweeper, last, rng)
@@ -194,30 +233,8 @@ class Sweeps:
         )
 
 
-def by_sweeps(
-    model: M,
-    operator: Operator,
-    others: Sequence[Model],
-    most_sweeps: int,
-    progress: bool,
-    callback: Callback | None,
-) -> tuple[M, History]:
-    """Take steps of `Sweeps` until they have converged."""
-    began = time.monotonic(), time.process_time()
-    history = History("given")
-    step = Sweeps(model, operator, others)
-    model, report = step.start()
-    with tqdm(unit="sweep", disable=not progress) as bar:
-        while True:
-            times = time.monotonic() - began[0], time.process_time() - began[1]
-            score = Score(report.energy, rows=1, values=1, impossible=0, is_likelihood=False)
-            history.record(Epoch(report.sweeps, score, None, 0, *times))
-            is_stopped = report.sweeps and callback is not None and callback(model, history)
-            if is_stopped or report.is_converged or report.sweeps == most_sweeps:
-                return model, history
-            model, report = step(model, report)
-            bar.set_postfix_str(f"energy: {report.energy:.12g}", refresh=False)
-            bar.update()
+def _checksum(model: Model) -> int:
+    return zlib.crc32(b"".join(np.asarray(stack).tobytes() for stack in model.weights))
 
 
 def with_penalty(

@@ -21,7 +21,7 @@ MAX_DISPATCH_STEPS = 16
 MAX_DISPATCH_VALUES = 2**23
 MAX_DISPATCH_WORK = 2**36  # rows × parameters: Ctrl-C and checkpoints wait for a dispatch
 
-Batches = list[Batch | None]  # the complete and the incomplete rows; None where there are none
+Batches = tuple[Batch | None, Batch | None]  # the complete and the incomplete rows, if any
 
 
 class Feed(abc.ABC):
@@ -78,13 +78,13 @@ class ArrayFeed(Feed):
         if self._shuffled[0] != epoch:
             rng = self._settings.rng("order", epoch)
             self._shuffled = epoch, [rows[rng.permutation(len(rows))] for rows in self._strata]
-        batches = []
-        for rows, edges, size in zip(self._shuffled[1], self._edges, self._sizes, strict=True):
+
+        def batch(rows: Rows, edges: np.ndarray, size: int) -> Batch | None:
             groups = [rows[edges[step] : edges[step + 1]] for step in steps]
-            batches.append(
-                fill(groups, self.per_dispatch, size, rows, self._dtype) if size else None
-            )
-        return batches, len(steps)
+            return fill(groups, self.per_dispatch, size, rows, self._dtype) if size else None
+
+        complete, incomplete = map(batch, self._shuffled[1], self._edges, self._sizes)
+        return (complete, incomplete), len(steps)
 
     def identity(self, steps: int) -> dict[str, str]:
         return {"training data": self.pool.digest()}
@@ -98,9 +98,8 @@ class NoRows(Feed):
     suspects = None
 
     def read(self, epoch: int, steps: range) -> tuple[Batches, int]:
-        return [fill([self.pool] * len(steps), self.per_dispatch, 1, self.pool, None), None], len(
-            steps
-        )
+        batch = fill([self.pool] * len(steps), self.per_dispatch, 1, self.pool, None)
+        return (batch, None), len(steps)
 
     def identity(self, steps: int) -> dict[str, str]:
         return {"number of steps": str(steps), "training data": "absent"}
@@ -125,14 +124,14 @@ class SourceFeed(Feed):
     def read(self, epoch: int, steps: range) -> tuple[Batches, int]:
         groups = list(itertools.islice(self._batches(), len(steps)))
         if not groups:
-            return [None, None], 0
+            return (None, None), 0
         self._make_room(groups)
         name = f"the batches of epoch {epoch + 1} from number {steps[0] + 1} on"
         rows = self.suspects = _joined(groups, self._objective, name)
         edges = np.cumsum([0, *map(len, groups)])
         by_step = [rows[first:stop] for first, stop in itertools.pairwise(edges)]
         batch = fill(by_step, self.per_dispatch, sum(self._sizes), rows, self._objective.dtype)
-        return [batch if size else None for size in self._sizes], len(groups)
+        return (batch, None) if self._sizes[0] else (None, batch), len(groups)
 
     def identity(self, steps: int) -> dict[str, str]:
         if not self._can_resume:

@@ -195,9 +195,10 @@ def minimize(
     steps = require_integer("steps", steps, 0)
     others = eigenstates.checked_states(model, orthogonal_to)
     if isinstance(loss, Operator):
-        is_default = optimizer is None and learning_rate is None and checkpoint is None
-        if is_default and eigenstates.can_sweep(model):
-            return eigenstates.by_sweeps(model, loss, others, steps, progress, callback)
+        is_default = optimizer is None and learning_rate is None
+        if is_default and eigenstates.can_sweep(model) and not _took_gradient_steps(checkpoint):
+            method = eigenstates.Sweeps(model, loss, others, steps)
+            return run.train(method, checkpoint, progress, callback)
         loss = eigenstates.energy(model, loss)
     per_epoch = max(1, math.ceil(steps / MINIMIZE_RECORDS))
     options = optimizer, learning_rate, math.ceil(steps / per_epoch)
@@ -216,6 +217,15 @@ def minimize(
     if others:
         return eigenstates.with_penalty(descend, model, loss, others)
     return descend(model, loss, True)
+
+
+def _took_gradient_steps(checkpoint: str | os.PathLike[str] | None) -> bool:
+    """Before sweeps could be saved, a checkpoint made a run take "natural". Such a run goes on."""
+    if checkpoint is None:
+        return False
+    from squnitary.training.checkpoints import optimizer_of
+
+    return optimizer_of(checkpoint) == "natural"
 
 
 def initialize(

@@ -109,7 +109,7 @@ class Objective(abc.ABC):
         for block, x, losses in self._by_blocks(trained, strata, devices):
             is_possible = ~np.isposinf(losses)
             weights = block.counted * is_possible
-            values = weights @ (~np.isnan(x[: len(block)])).sum(1) if self.is_likelihood else 0
+            values = weights @ (~np.isnan(x[0, : len(block)])).sum(1) if self.is_likelihood else 0
             total = weights @ np.where(is_possible, losses, 0)
             sums += total, is_possible.sum(), values, (~is_possible).sum()
         return Score(float(sums[0]), *map(round, sums[1:]), is_likelihood=self.is_likelihood)
@@ -127,21 +127,17 @@ class Objective(abc.ABC):
     def _by_blocks(
         self, trained: PyTree, strata: Strata, devices: Devices
     ) -> Iterator[tuple[Rows, PyTree, np.ndarray]]:
-        """Each block of rows, its values with the spare rows after them, and its losses."""
+        """Each block of rows, its values as one step of a batch, and its losses."""
         most = min(SCORED_AT_ONCE, 1 + BLOCK_VALUES // strata.complete.row_size)
         size = round_up(most, devices.rows)
         for complete, rows in zip((True, False), strata, strict=True):
             for block in rows.blocks(size):
                 batch = fill([block], 1, size, block, self.dtype).x
-                x = jax.tree.map(lambda array: array[0], batch)
-                static = devices, complete
-                operations, constants = self.traces.of(
-                    self.losses_on, static, trained, one_step(batch)
-                )
-                [losses] = compiled(_first_step, operations)(
-                    constants, trained, devices.put_rows(batch)
-                )
-                yield block, x, fetch(losses, (len(block),)).astype(float)
+                shapes = trained, one_step(batch)
+                operations, constants = self.traces.of(self.losses_on, (devices, complete), *shapes)
+                program = compiled(_first_step, operations)
+                [losses] = program(constants, trained, devices.put_rows(batch))
+                yield block, batch, fetch(losses, (len(block),)).astype(float)
 
 
 def _first_step(operations: Callable, constants: list[Array], trained: PyTree, x: PyTree) -> list:
@@ -160,12 +156,14 @@ class Likelihood(Objective):
         super().__init__(model)
         self._options = {"clip": clip, "on_manifold": on_manifold}
         self.dtype = real_dtype(self.trained)
+        if not on_manifold:  # nothing is trained, so nothing is adjusted for training
+            arrays, self.fixed = eqx.partition(model, eqx.is_inexact_array)
+            self.trained = off_its_mesh(arrays)
 
     def rows(self, data: Any, name: str) -> Rows:
-        is_table = not is_ragged(data) and getattr(data, "ndim", 2) != 1
-        return Rows.of(
-            data if is_table or not self.takes_sequences else Ragged.of(name, data), name
-        )
+        if self.takes_sequences and (is_ragged(data) or getattr(data, "ndim", 2) == 1):
+            data = Ragged.of(name, data)
+        return Rows.of(data, name)
 
     def batch(self, batch: Any, name: str) -> Rows:
         if self.takes_sequences:

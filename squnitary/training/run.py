@@ -4,7 +4,6 @@
 progress bar. A `Method` owns the model, and moves it.
 """
 
-import abc
 import math
 import os
 import sys
@@ -12,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import equinox as eqx
 import jax
@@ -24,7 +23,7 @@ from tqdm import tqdm
 from squnitary._compiler.parallel.devices import Devices
 from squnitary.models.compiler import generator_of
 from squnitary.models.protocol import PyTree, is_fitted, is_model, project, split
-from squnitary.training.feeds import Feed
+from squnitary.training.feeds import Batches, Feed
 from squnitary.training.history import Diverged, Epoch, History, Position, Score
 from squnitary.training.natural import has_converged
 from squnitary.training.objectives import Objective, real_dtype
@@ -45,7 +44,7 @@ _NO_START = (
 )
 
 
-class Method(abc.ABC):
+class Method(Protocol):
     """A way to move a model. Its state can be saved between any two calls.
 
     Attributes:
@@ -54,37 +53,29 @@ class Method(abc.ABC):
     """
 
     steps: int
-    devices = Devices()
+    devices: Devices
 
-    @abc.abstractmethod
     def begin(self) -> Position:
         """Choose the start of a new run."""
 
-    @abc.abstractmethod
     def advance(self, position: Position) -> bool:
         """Take a few steps, count them in `position`, and say whether an epoch has ended."""
 
-    @abc.abstractmethod
     def close_epoch(self, position: Position) -> None:
         """Score the model, record that in `position`, and keep the model if it is the best."""
 
-    @abc.abstractmethod
     def is_finished(self, history: History) -> bool:
         """Whether to stop before `steps`."""
 
-    @abc.abstractmethod
     def model(self, best: bool) -> PyTree:
         """The best model, or that of the latest epoch, as the user gets it."""
 
-    @abc.abstractmethod
     def checkpoint(self, path: Path) -> "Checkpoint":
         """The file that belongs to this run."""
 
-    @abc.abstractmethod
     def save(self, file: Any, position: Position) -> None:
         """Write the state to the file that `checkpoint` gave."""
 
-    @abc.abstractmethod
     def resume(self, file: Any) -> Position:
         """Read it again, in place of `begin`."""
 
@@ -150,8 +141,8 @@ def _summary(epoch: Epoch) -> str:
     return f"{name} {figure(epoch.train)}{held_out}"
 
 
-class Descent(Method):
-    """Gradient steps on an objective, with the rows of a feed."""
+class Descent:
+    """The `Method` of gradient steps on an objective, with the rows of a feed."""
 
     def __init__(
         self,
@@ -184,6 +175,7 @@ class Descent(Method):
         return Position(History("given" if restarted is None else "initialized"))
 
     def advance(self, position: Position) -> bool:
+        self._latest = None  # unless it is the best, its memory is free for the steps
         per_epoch = self._settings.steps_per_epoch
         epoch, first = divmod(position.step, per_epoch)
         last = min(per_epoch, first + self.steps - position.step)
@@ -205,9 +197,8 @@ class Descent(Method):
     def close_epoch(self, position: Position) -> None:
         self._latest = model = projected(self.devices, self._state[0])
         train = self._objective.score(model, self._sample, self.devices)
-        validation = self._validation and self._objective.score(
-            model, self._validation, self.devices
-        )
+        strata = self._validation
+        validation = strata and self._objective.score(model, strata, self.devices)
         if not math.isfinite(train.nats):
             finding = f"The loss is {train.nats} after step {position.step}."
             self._diverge(position, finding, self._feed.suspects and self._sample_rows)
@@ -280,13 +271,10 @@ class Descent(Method):
         model = projected(self.devices, self.devices.put_model(trained))
         return self._objective.score(model, self._sample, self.devices)
 
-    def _dispatch(self, position: Position, batches: list, count: int) -> None:
+    def _dispatch(self, position: Position, batches: Batches, count: int) -> None:
         rates = np.zeros(self._feed.per_dispatch, real_dtype(self._objective.trained))
         rates[:count] = self._settings.rates(position.step + np.arange(count))
-        complete, incomplete = batches
-        self._state, losses, skipped = self._stepper.run(
-            self._state, complete, incomplete, rates, count
-        )
+        self._state, losses, skipped = self._stepper.run(self._state, *batches, rates, count)
         losses = np.asarray(losses)
         for offset in np.flatnonzero(~np.isfinite(losses))[:1]:
             finding = f"The loss is {losses[offset]} at step {position.step + offset + 1}."
@@ -313,9 +301,9 @@ class Descent(Method):
 
 def started(model: PyTree, rows: Rows, key: jax.Array | None) -> PyTree:
     """The model's start from these rows. Raises a ValueError if they are not rows for it."""
-    values = rows.read()
-    if not is_model(model) or not isinstance(values, np.ndarray):
+    if not is_model(model) or not hasattr(rows.source, "shape"):
         raise ValueError(_NO_START)
+    values = rows.read()
     model.validate(values)
     model._require_learnable(values)
     return model.start_from(values, rows.counted.astype(float), generator_of(key))

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from squnitary._compiler.parallel.devices import Devices
 from squnitary.models.protocol import PyTree
 from squnitary.optim.matrixwise import MatrixwiseState
+from squnitary.training.feeds import Batches
 from squnitary.training.objectives import Likelihood, Objective, UserLoss
 from squnitary.training.optimizers import Optimizer, at_rate, descending
 from squnitary.training.rows import Batch
@@ -23,7 +24,6 @@ from squnitary.training.tracing import Operations, compiled, one_step
 
 State = tuple[PyTree, optax.OptState]  # the unprojected model and its optimiser's state
 Results = tuple[State, Array, Array]  # with each step's loss, and its number of impossible rows
-StepRows = tuple[Batch | None, Batch | None]  # the complete and the incomplete rows
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Stepper:
         """
         return self._run(state, self.devices.put_rows((complete, incomplete)), rates, count)
 
-    def _run(self, state: State, batches: StepRows, rates: ArrayLike, count: int) -> Results:
+    def _run(self, state: State, batches: Batches, rates: ArrayLike, count: int) -> Results:
         devices = self.devices
         rows = one_step(batches)
         traced = [
@@ -147,7 +147,7 @@ def _run_steps(
     operations: tuple[Operations, Operations],
     constants: tuple[list[Array], list[Array]],
     state: State,
-    batches: StepRows,
+    batches: Batches,
     rates: Array,
     count: int,
 ) -> Results:

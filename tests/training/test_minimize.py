@@ -1,5 +1,8 @@
 """`minimize` reaches what exact diagonalisation gives."""
 
+import shutil
+from pathlib import Path
+
 import dense
 import jax
 import numpy as np
@@ -87,3 +90,43 @@ def test_bad_arguments_are_named(loss, options, error, message):
     model = sq.compile(sq.regions.chain(1), sq.Categorical(3), width=1)
     with pytest.raises(error, match=message):
         sq.minimize(model, loss, progress=False, **options)
+
+
+def hopping(field):
+    """Particles on a ring of 6 sites, which sweeps give other charges than they start with."""
+    raising = np.array([[0, 0], [1, 0]])
+    hops = [(-1.0, {site: raising, (site + 1) % 6: raising.T}) for site in range(6)]
+    hops += [(-1.0, {site: raising.T, (site + 1) % 6: raising}) for site in range(6)]
+    return [*hops, *((field * site, {site: np.diag([0, 1])}) for site in range(6))]
+
+
+@pytest.mark.parametrize("total", [None, 2])
+def test_a_checkpoint_resumes_the_same_sweeps(total, tmp_path):
+    model = sq.compile(sq.regions.chain(6), sq.Categorical(2), width=3, total=total)
+    operator = sq.Operator(hopping(0.7))
+    expected, history = sq.minimize(model, operator, progress=False)
+    options = {"checkpoint": tmp_path / "run.npz", "progress": False}
+    _, part = sq.minimize(model, operator, callback=lambda *_: True, **options)
+    found, resumed = sq.minimize(model, operator, **options)
+    assert len(part.epochs) == 2 < len(history.epochs) and resumed == history
+    assert found.circuit == expected.circuit
+    np.testing.assert_array_equal(dense.state(found), dense.state(expected))
+
+    matrix = dense.matrix(hopping(0.7), [2] * 6)
+    state = dense.state(found).ravel()
+    variance = np.linalg.norm(matrix @ state) ** 2 - np.vdot(state, matrix @ state).real ** 2
+    assert history.variance[-1] == pytest.approx(variance, abs=1e-4)
+    with pytest.raises(ValueError, match="another run: its loss began at"):
+        sq.minimize(model, sq.Operator(hopping(0.8)), **options)
+    with pytest.raises(ValueError, match="another run: its orthogonal_to is empty"):
+        sq.minimize(model, operator, orthogonal_to=[found], **options)
+
+
+def test_a_kept_checkpoint_of_gradient_steps_on_an_operator_goes_on_with_them(tmp_path):
+    """Never rewrite the file. It stopped after 2 of 30 steps."""
+    qubit = sq.compile(sq.regions.chain(1), sq.Categorical(2), width=1)
+    operator = sq.Operator([(-1.0, {0: dense.Z}), (-2.0, {0: dense.X})])
+    path = shutil.copy(Path(__file__).with_name("version_2_natural.npz"), tmp_path)
+    _, history = sq.minimize(qubit, operator, steps=30, checkpoint=path, progress=False)
+    assert history.train[1] == pytest.approx(-1.57034, abs=1e-5)  # one sweep would be exact
+    assert history.best.train.nats == pytest.approx(-np.sqrt(5))

@@ -1,1 +1,0 @@
-from squnitary.training.history import Score as Score  # FORWARD
