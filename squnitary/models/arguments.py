@@ -1,110 +1,141 @@
-"""A query's arguments, brought to their shapes, and checked wherever they are concrete."""
+"""How a public method takes its arguments and gives its answer, in the ways that JAX users expect.
 
-from collections.abc import Iterator, Sequence
+Whatever a user passes as numbers becomes an array that JAX takes without changing a value. It is
+checked wherever it is concrete. `evidence.py` puts a query's arguments together.
+"""
+
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from numbers import Real
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import Partial
 
-from squnitary._compiler.parallel import rows
-from squnitary._compiler.parallel.rows import is_concrete
-from squnitary._compiler.queries.cross_terms import require_answerable
-from squnitary._compiler.queries.request import (
-    Request,
-    bad_values,
-    domains,
-    is_floating,
-    missing_and_free,
-    namespace,
-)
+from squnitary._compiler.numbers import Array, namespace
+from squnitary._compiler.rows import is_concrete, is_on_host, to_device
+from squnitary._jax import Tree, standard_promotion
 from squnitary.bases import Continuous
 from squnitary.circuit.ir import Circuit
-from squnitary.circuit.properties import witnesses
-from squnitary.models.arrays import as_numpy, for_jax
-from squnitary.models.likelihoods import Likelihoods, Sets, checked_soft_evidence, with_tables
 
+ArrayLike = Any  # an array, nested lists, or a table of pandas
+Method = TypeVar("Method", bound=Callable[..., object])
+
+_INT32 = np.iinfo(np.int32)
 _COARSEST = 1e-4  # the spacing of numbers, as a fraction of a variable's domain
 
 
-def checked_request(
-    circuits: Sequence[Circuit],
-    x: Any,
-    observed: Any,
-    lower: Any = None,
-    upper: Any = None,
-    sets: Sets | None = None,
-    likelihoods: Likelihoods | None = None,
-) -> Request:
-    """The arguments as a request. `observed=True` observes every variable.
+def query(method: Method) -> Method:
+    """Decorate a method of a module, for `jax.jit(model.log_prob)` and for strict promotion."""
+    return cast(Method, _BoundAsPartial(standard_promotion(method)))
+
+
+class _BoundAsPartial:
+    """Equinox's bound method is a pytree that hashes its arrays, which `jax.jit` cannot take.
+
+    A `Partial` is a pytree too, and is hashed by its identity. It is also quicker to make.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
+        if instance is None:
+            return self._function
+        bound = Partial(self._function, instance)
+        vars(bound).update(__name__=self._function.__name__, __doc__=self._function.__doc__)
+        return bound
+
+
+def finish(answer: Array, *arguments: ArrayLike) -> jax.Array:
+    """The answer as a JAX array, without its row axis if no argument had one."""
+    return to_device(answer if any(rank(argument) >= 2 for argument in arguments) else answer[0])
+
+
+def as_numpy(name: str, value: ArrayLike) -> np.ndarray:
+    """As `np.asarray`, and with NaN for the holes of pandas' nullable columns.
 
     Raises:
-        ValueError: for a wrong shape or type, and for whatever is concrete and wrong.
+        ValueError: for a masked array, or rows of different lengths.
     """
-    count = circuits[0].num_variables
-    if observed is True:
-        observed = np.ones(count, bool)
-    if lower is not None or upper is not None:
-        lower = _as_rows("lower", -np.inf if lower is None else lower, count, allow_scalar=True)
-        upper = _as_rows("upper", np.inf if upper is None else upper, count, allow_scalar=True)
-    x = _as_rows("x", x, count)
-    observed = None if observed is None else as_mask("observed", observed, count)
-    soft = checked_soft_evidence(circuits[0], sets, likelihoods)
-    length = common_rows(x, observed, lower, upper, *soft.values())
-    if length != x.shape[0]:
-        xp = jnp if jax.export.is_symbolic_dim(length) else namespace(x)
-        x = xp.broadcast_to(x, (length, count))
-    request = with_tables(circuits[0], Request(x, observed, lower, upper), soft)
-    for first_row, part in _chunks(request):
-        _require_valid(circuits, part, first_row)
-    return request
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array. Mark missing values with NaN instead.")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        _require_equal_lengths(name, value)
+        raise
+    if array.dtype != object or not array.ndim:
+        return array
+    if hasattr(value, "isna"):
+        array = np.where(value.isna(), np.nan, array)
+    kinds = set(map(type, array.flat))
+    if kinds <= {bool, np.bool}:
+        return array.astype(bool)
+    if all(issubclass(kind, Real | np.bool) for kind in kinds):
+        return array.astype(float)
+    if array.ndim == 1:
+        _require_equal_lengths(name, array)
+    return array
 
 
-def as_mask(name: str, value: Any, count: int) -> Any:
+def as_rows(name: str, value: ArrayLike, count: int, allow_scalar: bool = False) -> Array:
+    """Real numbers as (rows or 1, count): in NumPy, unless they are traced or on an accelerator."""
+    if not is_concrete(value):
+        value = jnp.asarray(value)
+    elif is_on_host(value):  # in JAX each operation would be traced or compiled
+        value = as_numpy(name, value)
+        if value.dtype == np.longdouble or _would_wrap(value):
+            value = value.astype(float)
+        value = in_native_order(value)
+    if value.dtype.kind in "cOSUmM":
+        raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
+    if allow_scalar and value.ndim == 0:
+        value = namespace(value).broadcast_to(value, (count,))
+    if value.ndim not in (1, 2) or value.shape[-1] != count:
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the model has {count} variables: expected "
+            f"(rows, {count}) or ({count},), with one column per variable."
+        )
+    return value if value.ndim == 2 else value[None]
+
+
+def in_native_order(array: np.ndarray) -> np.ndarray:
+    """In this machine's byte order, which is the only one that JAX takes."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_mask(name: str, value: ArrayLike, count: int) -> Array:
     """A mask as (rows or 1, variables)."""
-    value = _as_rows(name, value, count)
+    value = as_rows(name, value, count)
     if value.dtype != bool:
         raise ValueError(f"{name} must be a boolean mask over the variables, not {value.dtype}.")
     return value
 
 
-def common_rows(*arrays: Any) -> int:
+def common_rows(*arrays: Array) -> int:
+    """The number of rows of arrays that each have all or one. None counts as one."""
     lengths = {array.shape[0] for array in arrays if array is not None} - {1}
     if len(lengths) > 1:
         raise ValueError(f"The arguments have different numbers of rows: {sorted(lengths)}.")
     return lengths.pop() if lengths else 1
 
 
-def rank(value: Any) -> int:
+def rank(value: object) -> int:
     """`np.ndim`, also for lists that hold tracers."""
-    return 1 + rank(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
+    return 1 + rank(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)  # pyright: ignore
 
 
-def is_complete(request: Request) -> bool:
-    """Whether every value is known to be observed."""
-    if request.observed is not None:
-        return is_concrete(request.observed) and bool(np.asarray(request.observed).all())
-    if not is_floating(request.x):
-        return True
-    if not is_concrete(request.x):
-        return False
-    return not any(np.isnan(np.asarray(part.x)).any() for _, part in _chunks(request))
-
-
-def on_host(tree: Any) -> Any:
-    """The concrete arrays of a tree in NumPy, where no operation is traced or compiled."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_concrete(leaf) else leaf, tree)
-
-
-def require_possible(log_evidence: Any) -> None:
-    if is_concrete(log_evidence):
-        for row in np.flatnonzero(np.isneginf(np.asarray(log_evidence)))[:1]:
-            raise ValueError(
-                f"The evidence in row {row} has probability zero, so nothing can be "
-                "conditioned on it. log_marginal gives -inf for every such row."
-            )
+def require_possible(log_evidence: Array) -> None:
+    """Raise a ValueError for the first concrete row whose evidence has probability zero."""
+    if is_concrete(log_evidence) and (log_evidence == -np.inf).any():
+        raise ValueError(
+            f"The evidence in row {(log_evidence == -np.inf).argmax()} has probability zero, so "
+            "nothing can be conditioned on it. log_marginal gives -inf for every such row."
+        )
 
 
 def require_precision(dtype: np.dtype) -> None:
@@ -140,15 +171,15 @@ def require_resolution(circuit: Circuit, dtype: np.dtype) -> None:
             )
 
 
-def refuse_gradient(query: str, arguments: Any) -> Any:
+def refuse_gradient(name: str, arguments: Tree) -> Tree:
     """The arguments, which raise a TypeError if they are being differentiated."""
     identity = jax.custom_jvp(lambda tree: tree)
 
-    def refuse(primals: Any, tangents: Any) -> Any:
+    def refuse(primals: Tree, tangents: Tree) -> Tree:
         if all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
             return primals[0], tangents[0]
         raise TypeError(
-            f"{query} has no gradient: its continuous draws depend on discrete choices too. Pass "
+            f"{name} has no gradient: its continuous draws depend on discrete choices too. Pass "
             "jax.lax.stop_gradient(model) and constant rows to treat the draws as data, or use "
             "posterior(x)[variable].quantile(u), which has the pathwise gradient."
         )
@@ -157,61 +188,18 @@ def refuse_gradient(query: str, arguments: Any) -> Any:
     return identity(arguments)
 
 
-def _chunks(request: Request) -> Iterator[tuple[int, Request]]:
-    """Runs of rows, each with the number of its first, so that checks need little memory."""
-    request = on_host(request)
-    length, count = request.x.shape
-    size = max(1, rows.PIECE_VALUES // count)
-    if not is_concrete(request) or length <= size:
-        yield 0, request
-        return
-    for start in range(0, length, size):
-        part = slice(start, start + size)
-        yield start, Request(*(a if a is None or len(a) == 1 else a[part] for a in request))
+def _would_wrap(array: np.ndarray) -> bool:
+    """Whether it holds integers that JAX's 32 bits would change."""
+    if array.dtype.kind not in "iu" or np.can_cast(array.dtype, np.int32) or not array.size:
+        return False
+    return array.min() < _INT32.min or array.max() > _INT32.max
 
 
-def _require_valid(circuits: Sequence[Circuit], part: Request, first_row: int) -> None:
-    if part.lower is not None and is_concrete((part.lower, part.upper)):
-        lower, upper = np.broadcast_arrays(part.lower, part.upper)
-        for row, column in np.argwhere(~(lower <= upper))[:1]:
+def _require_equal_lengths(name: str, rows: ArrayLike) -> None:
+    lengths = [len(row) if hasattr(row, "__len__") else 1 for row in rows]
+    for number, length in enumerate(lengths):
+        if length != lengths[0]:
             raise ValueError(
-                f"Column {column} has the bounds {lower[row, column]} and {upper[row, column]} in "
-                f"row {first_row + row}. They must be numbers with lower ≤ upper."
-            )
-    if is_concrete((part.x, part.observed)):
-        is_bad = bad_values(circuits[0], part.x, part.observed)
-        if is_bad.any():
-            row, column = np.argwhere(is_bad)[0]
-            raise _bad_value(circuits[0], part.x[row, column], first_row + row, column)
-    pattern = part.pattern
-    for circuit in filter(witnesses, circuits):
-        if is_concrete(pattern):
-            missing, free = missing_and_free(circuit, pattern)
-            require_answerable(circuit, missing.T, free.T, first_row)
-
-
-def _bad_value(circuit: Circuit, value: Any, row: int, column: int) -> ValueError:
-    place = f"Column {column} holds {value} in row {row}"
-    if np.isnan(value):
-        return ValueError(
-            f"{place}, where it should be observed. For missing values use log_marginal."
-        )
-    last = domains(circuit).states[column] - 1
-    return ValueError(f"{place}, but its values are the integers 0 to {last}.")
-
-
-def _as_rows(name: str, value: Any, count: int, allow_scalar: bool = False) -> Any:
-    if not is_concrete(value):
-        value = jnp.asarray(value)
-    elif not isinstance(value, jax.Array) or value.ndim < 2 or len(value.devices()) == 1:
-        value = for_jax(as_numpy(name, value))  # in JAX each operation would be traced or compiled
-    if value.dtype.kind in "cOSUmM":
-        raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
-    if allow_scalar and value.ndim == 0:
-        value = namespace(value).broadcast_to(value, (count,))
-    if value.ndim not in (1, 2) or value.shape[-1] != count:
-        raise ValueError(
-            f"{name} has shape {value.shape}, but the model has {count} variables: expected "
-            f"(rows, {count}) or ({count},), with one column per variable."
-        )
-    return value if value.ndim == 2 else value[None]
+                f"{name} is ragged: row 0 has {lengths[0]} values, and row {number} has {length}. "
+                "Give every row one value for each variable, with NaN where it is missing."
+            ) from None

@@ -1,7 +1,6 @@
 """From a region graph or a circuit to a model with random weights."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,22 @@ from jax.typing import DTypeLike
 from squnitary import _planar
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.sectors import within_sectors
-from squnitary._compiler.parallel.rows import is_concrete
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries.plans import plan
+from squnitary._compiler.rows import is_concrete
+from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, check_orthonormal
 from squnitary.circuit.build import build
 from squnitary.circuit.charges import state_charges
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.sectors import conserving
 from squnitary.layers import SumKind
-from squnitary.models.kinds import require_sound_kinds
-from squnitary.models.model import Model, require_compilable, weight_dtype
-from squnitary.optim.stiefel import orthonormalize
+from squnitary.models.model import Model
+from squnitary.models.soundness import require_sound, weight_dtype
 from squnitary.regions import RegionGraph
 
 MEMORY_LIMIT = 16 * 2**30
 _COPIES = 4  # of the weights while training: themselves, the gradient, the momentum, the best yet
-_CHUNK_SIZE = 1 << 16  # entries that stay in cache
 
 
 def compile(
@@ -65,6 +63,9 @@ def compile(
         CircuitError: with the report of `sq.check`, if the circuit lacks a property it needs.
         ValueError: past `memory_limit`, if a basis of your own is not orthonormal, or if no row has
             the total.
+
+    Example:
+        >>> model = sq.compile(sq.regions.quad_tree(8, 8), sq.Categorical(17), width=8)
     """
     if isinstance(graph, Circuit):
         if not (inputs is None and width is None and input_width is None and sums is None):
@@ -92,13 +93,12 @@ def compile(
         if circuit.blocks:
             raise ValueError("Charges need dense sums. Leave out either total or sums.")
         circuit = conserving(circuit, *state_charges(circuit.bases, charges, total))
-    require_compilable(circuit, unitary)
+    dtype = weight_dtype(circuit, dtype)
+    require_sound(circuit, unitary, dtype)
     for basis in dict.fromkeys(circuit.bases):
         if not type(basis).__module__.startswith("squnitary.bases."):
             check_orthonormal(basis, tolerance=1e-6)  # or every probability would be wrong
-    dtype = weight_dtype(circuit, dtype)
     require_memory(circuit, dtype, memory_limit)
-    require_sound_kinds(circuit, unitary, dtype)
     if is_concrete(key):
         weights = jax.device_put(_random_stacks(circuit, dtype, generator_of(key)))
     else:
@@ -115,8 +115,8 @@ def generator_of(key: Array | None) -> np.random.Generator:
 def require_memory(circuit: Circuit, dtype: np.dtype, limit: float) -> None:
     """Raise a ValueError if training is estimated to need more than `limit` bytes."""
     estimate = _COPIES * circuit.num_parameters * dtype.itemsize
-    stacks: Any = [jax.ShapeDtypeStruct(stack.shape, dtype) for stack in layout_of(circuit).stacks]
-    program = Program(stacks, circuit, True)
+    stacks = [jax.ShapeDtypeStruct(stack.shape, dtype) for stack in layout_of(circuit).stacks]
+    program = Program(stacks, circuit, True)  # pyright: ignore[reportArgumentType]
     estimate += 2 * plan(program, "log_prob", 256).bytes  # the slots, and their cotangents
     if estimate > limit:
         raise ValueError(
@@ -152,20 +152,9 @@ def _random_stacks(
         stacks.append(generator.standard_normal((count, rows, columns * parts), real).view(dtype))
     stacks = within_sectors(circuit, stacks)
     for array, stack in zip(stacks, layout_of(circuit).stacks, strict=True):
-        if stack.is_unitary:
-            _normalise(array)
+        _, rows, columns = array.shape
+        if stack.is_unitary and rows > columns:  # only free weights are this tall
+            array /= np.sqrt(columns * parts, dtype=real)  # for rows of about length 1
+        elif stack.is_unitary:  # the blocks of charges may be square in a wide matrix
+            orthonormalize(array, is_well_conditioned=columns >= 4 * rows and array.all())
     return within_sectors(circuit, stacks)  # again, for the rounding errors
-
-
-def _normalise(weights: np.ndarray) -> None:
-    """Give a Gaussian stack orthonormal rows in place, or rows of about length 1 if it is tall."""
-    count, rows, columns = weights.shape
-    real = np.finfo(weights.dtype).dtype
-    parts = _planar.count_parts(weights.dtype)
-    if rows > columns:  # only free weights are this tall
-        weights /= np.sqrt(columns * parts, dtype=real)
-    elif columns < 4 * rows or not weights.all():  # the blocks of charges may be square
-        orthonormalize(weights)
-    else:  # a wide Gaussian matrix is well conditioned, so Cholesky does it, several times quicker
-        for chunk in np.array_split(weights, min(count, 1 + weights.size // _CHUNK_SIZE)):
-            chunk[:] = np.linalg.inv(np.linalg.cholesky(chunk @ chunk.conj().mT)) @ chunk

@@ -1,58 +1,47 @@
 """The queries, as users call them. A model and a mixture of models share all of them."""
 
 import abc
-import weakref
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Iterable
 from functools import partial
 from operator import index
-from typing import Any, Self
+from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.export import is_symbolic_dim
-from jax.typing import ArrayLike
 
 from squnitary._checks import require_integer
-from squnitary._compiler.parallel.rows import by_rows, in_pieces, is_concrete, join_rows, to_device
-from squnitary._compiler.queries import (
-    leave_one_out,
-    likelihood,
-    marginal,
-    mode,
-    norm,
-    posterior,
-    sampling,
-)
-from squnitary._compiler.queries.cross_terms import require_answerable_when_left_out
-from squnitary._compiler.queries.program import Components
-from squnitary._compiler.queries.request import Request, missing_and_free, namespace
-from squnitary.bases import Basis, Discrete
-from squnitary.circuit.ir import Circuit
-from squnitary.models import drift, observables
-from squnitary.models.arguments import (
-    as_mask,
+from squnitary._compiler import rows as batcher
+from squnitary._compiler.numbers import namespace
+from squnitary._compiler.queries import drift, leave_one_out, likelihood, mode, posterior, sampling
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.request import Request, domains, forks
+from squnitary._compiler.rows import Query, by_rows, is_concrete, is_on_host
+from squnitary._jax import Tree
+from squnitary.bases import Basis
+from squnitary.circuit.properties import witnesses
+from squnitary.models import arguments, observables
+from squnitary.models.arguments import ArrayLike, as_mask, finish, query, require_possible
+from squnitary.models.evidence import (
+    Likelihoods,
+    Sets,
     checked_request,
-    common_rows,
     is_complete,
-    on_host,
-    rank,
-    refuse_gradient,
-    require_possible,
-    require_precision,
-    require_resolution,
+    with_exact_widths,
 )
-from squnitary.models.likelihoods import Likelihoods, Sets
-from squnitary.models.methods import light, query
 from squnitary.models.posterior import Posterior
 from squnitary.models.protocol import Trainable
-from squnitary.models.thin_boxes import with_exact_widths
 from squnitary.operators.operator import Operator
 
-# Measuring drift reads every weight, so it is done once for each model, which never changes.
-# An attribute would become part of the model's pytree.
-_normalised: dict[int, Components] = {}
+# The work of some queries, as multiples of one pass up the circuit. It decides the size of a piece.
+_UP_AND_DOWN = 4
+_WALK = 6
+_ASCENT = 100
+_TYPICAL_ROWS = 16  # whose holes stand for those of a whole batch
 
 
 class Distribution(Trainable):
@@ -65,28 +54,30 @@ class Distribution(Trainable):
     maps variables to soft evidence: a weight for each state, (states,) or (batch, states), or a
     positive matrix in the variable's basis, (batch or 1, size, size).
 
-    Concrete bad input raises ValueError. Under a trace, where nothing can be raised, its row
-    gives NaN.
+    Concrete bad input raises ValueError: a value that is no category, NaN where a value should be
+    observed, bounds in the wrong order, a likelihood that is not positive, or evidence that needs
+    the cross terms of a sum with several inputs. Under a trace, where nothing can be raised, its
+    row gives NaN. A wrong shape always raises.
+
+    The examples take a model of two categories and a number, its rows `x`, and `holes` with NaN.
+
+    Attributes:
+        checks_drift: True, but for the result of `assume_unitary`.
     """
+
+    checks_drift: bool = eqx.field(static=True, default=True, kw_only=True)
+
+    # For `_normalised`. An ordinary attribute would change the structure of the pytree.
+    __slots__ = ("_settled",)
 
     @property
     @abc.abstractmethod
     def _components(self) -> Components:
         """The circuits and weights, as the compiler's queries take them."""
 
-    @property
     @abc.abstractmethod
-    def _circuits(self) -> list[Circuit]:
-        """The distinct circuits of the components."""
-
-    @abc.abstractmethod
-    def _conditioned(self, values: np.ndarray) -> Any:
+    def _conditioned(self, values: np.ndarray) -> Self:
         """`condition`, for one checked row with NaN where it is missing."""
-
-    @property
-    @abc.abstractmethod
-    def num_parameters(self) -> int:
-        """Entries in all weights. A complex entry counts once."""
 
     @property
     def bases(self) -> tuple[Basis, ...]:
@@ -95,6 +86,7 @@ class Distribution(Trainable):
 
     @property
     def num_variables(self) -> int:
+        """The length of a row."""
         return len(self.bases)
 
     @property
@@ -104,20 +96,28 @@ class Distribution(Trainable):
 
     @query
     def log_prob(self, x: ArrayLike, *, clip: float | None = None) -> Array:
-        """log p(x) in nats, (batch,). An impossible row gives −inf and adds nothing to a gradient.
+        """log p(x) in nats. An impossible row gives −inf and adds nothing to a gradient.
 
         Args:
-            x: complete rows.
+            x: complete rows, (batch, variables).
             clip: changes only the gradient, for training. A row that nearly cancels in some layer
                 has a huge gradient below that layer, which drowns the other rows. With `clip`, no
                 layer gets more than that multiple of what the root gets from the row.
+
+        Returns:
+            (batch,).
+
+        Raises:
+            ValueError: for NaN, a value that is no category, or `clip` below 1.
+
+        Example:
+            >>> gradient = jax.grad(lambda model: -model.log_prob(x).mean())(model)
         """
         if clip is not None and not clip >= 1:
             raise ValueError(
                 f"clip must be at least 1, or None for the exact gradient, not {clip}."
             )
-        request = checked_request(self._circuits, x, True)
-        return finish(self._ask(partial(likelihood.log_prob, clip=clip), request), x)
+        return finish(self._ask(partial(likelihood.log_prob, clip=clip), self._request(x, True)), x)
 
     @query
     def log_norm(self) -> Array:
@@ -126,8 +126,11 @@ class Distribution(Trainable):
         It is exact for any weights of a tree. At a sum with several inputs it leaves out the cross
         terms, which vanish while a witness's input layers are orthogonal to each other.
         `sq.check(model).u1_error` measures that.
+
+        Example:
+            >>> assert abs(model.project().log_norm()) < 1e-4
         """
-        return norm.log_norm(self._components)
+        return likelihood.log_norm(self.assume_unitary()._components)
 
     @query
     def log_marginal(
@@ -140,33 +143,54 @@ class Distribution(Trainable):
         sets: Sets | None = None,
         likelihoods: Likelihoods | None = None,
     ) -> Array:
-        """The log probability of the observed values, (batch,), with the others integrated out.
+        """The log probability of the observed values, with the others integrated out.
 
-        Each row costs what its own mask needs, and all masks share one compilation. With bounds,
-        each unobserved variable is integrated over its closed interval only. Sets and likelihoods
-        weigh a variable's values, whether it is observed or not.
+        Each row costs what its own mask needs, and all masks share one compilation.
+
+        Args:
+            x: (batch, variables).
+            observed: a mask, (variables,) or (batch, variables). By default, where x is not NaN.
+            lower, upper: each unobserved variable is integrated over this closed interval only.
+            sets, likelihoods: weigh a variable's values, whether it is observed or not.
+
+        Returns:
+            (batch,), and −inf for impossible evidence.
+
+        Raises:
+            ValueError: for bad evidence, as the class describes it.
+
+        Example:
+            >>> model.log_marginal([0, np.nan, np.nan], likelihoods={1: [0.8, 0.1, 0.1]})
         """
-        request = self._request(x, observed, lower, upper, sets, likelihoods)
-        logs = self._log_marginal(request)
+        logs = self._log_marginal(self._request(x, observed, lower, upper, sets, likelihoods))
         return finish(logs, x, observed, lower, upper, *(likelihoods or {}).values())
 
     @query
     def log_conditional(self, x: ArrayLike, target: ArrayLike, given: ArrayLike) -> Array:
-        """log p(x[target] | x[given]), (batch,). A variable in both masks counts as given.
+        """log p(x[target] | x[given]).
+
+        Args:
+            x: (batch, variables).
+            target, given: masks. A variable in both counts as given, and one in neither is ignored.
+
+        Returns:
+            (batch,).
 
         Raises:
-            ValueError: if what is given has probability zero.
+            ValueError: for bad evidence, or if what is given has probability zero.
+
+        Example:
+            >>> is_label = np.arange(3) == 0
+            >>> model.log_conditional(x, is_label, ~is_label)
         """
         target_mask = as_mask("target", target, self.num_variables)
         given_mask = as_mask("given", given, self.num_variables)
-        common_rows(target_mask, given_mask)
+        arguments.common_rows(target_mask, given_mask)
         # Between Landing's steps a pruned layer is not quite I, and a discriminative loss would
         # exploit that. With their Gram matrices, the ratio is a true conditional for any weights.
-        as_free = not is_concrete(self)
-        joint, evidence = (
-            self._log_marginal(checked_request(self._circuits, x, mask), as_free)
-            for mask in (target_mask | given_mask, given_mask)
-        )
+        components = self._unbranched() if is_concrete(self) else self._unbranched().as_free()
+        joint = self._log_marginal(self._request(x, target_mask | given_mask), components)
+        evidence = self._log_marginal(self._request(x, given_mask), components)
         require_possible(evidence)
         return finish(joint - evidence, x, target, given)
 
@@ -180,56 +204,93 @@ class Distribution(Trainable):
         x: ArrayLike | None = None,
         observed: ArrayLike | None = None,
     ) -> Array:
-        """The log probability that every variable lies in its closed interval, (batch,).
+        """The log probability that every variable lies in its closed interval.
 
         Args:
-            lower, upper: the bounds, which may be infinite.
+            lower, upper: scalars, (variables,) or (batch, variables). They may be infinite.
             sets: maps discrete variables to the categories that count, as in {3: [0, 2]}.
-            x, observed: values to condition on.
+            x, observed: values to condition on, as in `log_marginal`.
+
+        Returns:
+            (batch,), and −inf where an observed value lies outside the event.
 
         Raises:
-            ValueError: if those values have probability zero.
+            ValueError: for bad evidence, or if the values in x have probability zero.
+
+        Example:
+            >>> model.log_box(upper=[np.inf, np.inf, 5.0], sets={1: [0, 2]}, x=holes)
         """
         if x is None and observed is not None:
             raise ValueError("observed says which values of x are given, so it needs x as well.")
         values = np.full(self.num_variables, np.nan) if x is None else x
         request = self._request(values, observed, lower, upper, sets)
-        logs = self._log_marginal(request)
+        logs = self._ask(partial(likelihood.log_marginal, is_event=x is not None), request)
         if x is not None:
-            is_inside = by_rows(marginal.is_inside, None, request)
-            evidence = self._log_marginal(checked_request(self._circuits, x, observed))
+            evidence = self._log_marginal(self._request(x, observed))
             require_possible(evidence)
-            xp = namespace(logs, is_inside)
-            logs = xp.where(is_inside | xp.isnan(logs), logs, -np.inf) - evidence
+            logs = logs - evidence
         return finish(logs, x, observed, lower, upper)
 
     @query
     def leave_one_out(self, x: ArrayLike) -> Array:
-        """log p(xᵢ | the row's other observed values), shaped like x. NaN marks a hole.
+        """log p(xᵢ | the row's other observed values). Complete rows cost a few times `log_prob`.
 
-        It is NaN at holes, and where the other values have probability zero. Complete rows cost a
-        few times `log_prob`.
+        Args:
+            x: (batch, variables), in which NaN marks a hole.
+
+        Returns:
+            An array shaped like x. It is NaN at holes, and where the other values are impossible.
 
         Raises:
-            ValueError: if leaving out a value of a row with holes would need cross terms.
+            ValueError: for a bad value, or if leaving one out of a row with holes would need cross
+                terms.
+
+        Example:
+            >>> most_surprising = model.leave_one_out(x).argmin(1)
         """
-        request = checked_request(self._circuits, x, None)
+        request = self._request(x, None)
         may_have_holes = not is_complete(request)
         if may_have_holes and is_concrete(request):
-            for circuit in self._circuits:
-                require_answerable_when_left_out(circuit, np.isnan(np.asarray(request.x)).T)
+            for circuit in filter(witnesses, self._circuits):
+                forks(circuit).require_answerable_when_left_out(np.asarray(request.missing))
         ratios = partial(leave_one_out.leave_one_out, may_have_holes=may_have_holes)
-        return finish(self._ask(ratios, request), x)
+        components = self._projected()
+        most = components.most_rows(_UP_AND_DOWN, may_have_holes)
+        return finish(by_rows(ratios, components, request, most), x)
 
     @query
     def sample(self, key: Array, n: int) -> Array:
-        """(n, variables) exact samples: integers if all variables are discrete, else floats."""
+        """Exact samples. A row's draw depends on the key and its place, and not on `n`.
+
+        Args:
+            key: from `jax.random.key`.
+            n: the number of rows, which is static under `jit`.
+
+        Returns:
+            (n, variables): integers if all variables are discrete, and otherwise floats.
+
+        Raises:
+            ValueError: if `n` is negative, or the weights are NaN or all zero. Under a trace such
+                weights give NaN, or −1 among integers, which is no category.
+            TypeError: if a model with continuous variables is being differentiated.
+
+        Example:
+            >>> rows = model.sample(jax.random.key(0), 100)
+        """
         if not is_symbolic_dim(n) and index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
-        source = self._without_gradient("sample", self._checked_components()), key
-        samples = by_rows(sampling.sample, source, _row_numbers(n))
-        is_discrete = all(isinstance(basis, Discrete) for basis in self.bases)
-        return to_device(samples.astype(np.int32) if is_discrete else samples)
+        components = self._without_gradient("sample", self._projected())
+        most = components.most_rows(_WALK, False)
+        samples = by_rows(sampling.sample, components, _seeds(key, n), most)
+        xp = namespace(samples)
+        if is_concrete(samples) and xp.isnan(samples[:, 0]).any():
+            raise ValueError(
+                "The weights hold NaN or infinity, or give every row the probability zero, so "
+                "nothing can be drawn. If training diverged, lower its learning rate."
+            )
+        if domains(self._circuits[0]).states.all():
+            samples = xp.fmax(samples, -1).astype(np.int32)
+        return batcher.to_device(samples)
 
     @query
     def complete(
@@ -243,16 +304,27 @@ class Distribution(Trainable):
         sets: Sets | None = None,
         likelihoods: Likelihoods | None = None,
     ) -> Array:
-        """x as floats, with the unobserved values drawn from their exact conditional.
+        """x, with the unobserved values drawn from their exact conditional.
 
-        Bounds and sets confine the draws, and likelihoods weigh them. A variable with a matrix O is
-        drawn from the state √O ψ that its measurement leaves.
+        Args:
+            key: from `jax.random.key`.
+            x, observed: as in `log_marginal`.
+            lower, upper, sets: confine the draws.
+            likelihoods: weigh them. A variable with a matrix O is drawn from the state √O ψ that
+                its measurement leaves.
+
+        Returns:
+            (batch, variables), as floats.
 
         Raises:
-            ValueError: for evidence of probability zero. Under a trace its holes stay NaN.
+            ValueError: for bad evidence, or that of probability zero. Under a trace the holes of
+                the latter stay NaN.
+            TypeError: as `sample` does.
+
+        Example:
+            >>> filled = model.complete(jax.random.key(0), holes, sets={0: [1, 2]})
         """
-        request = self._request(x, observed, lower, upper, sets, likelihoods)
-        rows = self._complete(key, request)
+        rows = self._complete(key, self._request(x, observed, lower, upper, sets, likelihoods))
         return finish(rows, x, observed, lower, upper, *(likelihoods or {}).values())
 
     @query
@@ -264,28 +336,41 @@ class Distribution(Trainable):
         key: Array | None = None,
         starts: int = 4,
     ) -> Array:
-        """x as floats, with the unobserved values at a local maximum of p. It is approximate.
+        """x, with the unobserved values at a local maximum of p. It is approximate.
 
         The true maximum is intractable. This climbs from exact draws until no change of one
         variable gains more than rounding, and keeps each row's best.
 
         Args:
-            x, observed: the evidence.
+            x, observed: as in `log_marginal`.
             key: decides the draws; by default `jax.random.key(0)`.
             starts: how many draws to climb from. More find the true maximum more often.
 
+        Returns:
+            (batch, variables), as floats.
+
         Raises:
-            ValueError: as `complete` does.
+            ValueError: as `complete` does, and if `starts` is not a positive integer.
+
+        Example:
+            >>> likely = model.mode(holes, starts=16)
         """
         starts = require_integer("starts", starts)
-        request = checked_request(self._circuits, x, observed)
-        missing, _ = missing_and_free(self._circuits[0], request)
-        best: Any = None
-        for start_key in jax.random.split(jax.random.key(0) if key is None else key, starts):
-            drawn = self._complete(start_key, request)
-            rows, logs = self._ask(mode.ascend, (drawn, missing))
-            best = (rows, logs) if best is None else _likelier(best, (rows, logs))
-        return finish(best[0], x, observed)
+        request = self._request(x, observed)
+        components = self._unbranched()
+        most = components.most_rows(_ASCENT, False)
+
+        def climb(key: Array) -> tuple[Array, Array]:
+            start = self._complete(key, request), request.missing
+            return by_rows(mode.ascend, components, start, most)
+
+        keys = jax.random.split(jax.random.key(0) if key is None else key, starts)
+        best, best_logs = climb(keys[0])
+        for rows, logs in map(climb, keys[1:]):
+            xp = namespace(logs)
+            best = xp.where((logs > best_logs)[:, None], rows, best)
+            best_logs = xp.maximum(logs, best_logs)
+        return finish(best, x, observed)
 
     @query
     def posterior(
@@ -298,42 +383,52 @@ class Distribution(Trainable):
         sets: Sets | None = None,
         likelihoods: Likelihoods | None = None,
     ) -> Posterior:
-        """Every variable's distribution given the observed values, and any other evidence.
+        """Every variable's distribution given the evidence, from one pass up and one down.
 
-        Index the result by variable for `probs`, `log_prob`, `cdf`, `quantile`, `mean` and
-        `variance`, each with one entry per row, even if x is a single row.
+        Args:
+            x, observed, lower, upper, sets, likelihoods: as in `log_marginal`.
+
+        Returns:
+            An object to index by variable, for `probs`, `log_prob`, `cdf`, `quantile`, `mean` and
+            `variance`. Each has one entry per row, even if x is a single row.
 
         Raises:
-            ValueError: for evidence of probability zero.
+            ValueError: for bad evidence, or that of probability zero.
+
+        Example:
+            >>> posterior = model.posterior(holes)
+            >>> posterior[0].probs, posterior[2].mean()  # (rows, states) and (rows,)
         """
         request = self._request(x, observed, lower, upper, sets, likelihoods)
-        components = _able_to_read(request, self._checked_components())
-        pieces = in_pieces(posterior.posterior, components, request)
-        require_possible(join_rows([piece.log_evidence for piece in pieces]))
-        # The request is kept, and the caller may go on to change their own arrays.
-        request = jax.tree.map(lambda array: array.copy(), on_host(request))
-        with_operators = [int(v) for v, own in (likelihoods or {}).items() if rank(own) == 3]
-        restricted = frozenset(int(v) for v in (*(sets or {}), *(likelihoods or {})))
-        if lower is not None or upper is not None:
-            restricted = frozenset(range(self.num_variables))
-        return Posterior(components, request, pieces, frozenset(with_operators), restricted)
+        components = _able_to_read(request, self._projected())
+        most = _most_rows(components, request, _UP_AND_DOWN)
+        pieces = batcher.in_pieces(posterior.posterior, components, request, most)
+        require_possible(batcher.join_rows([piece.log_evidence for piece in pieces]))
+        return Posterior(components, request, pieces)
 
     def condition(self, x: ArrayLike, observed: ArrayLike | None = None) -> Self:
         """The distribution of one row's missing variables, in their order, given the others.
 
-        The result is a unitary model with Kronecker products, or a mixture of such. It has other
-        shapes, so this cannot be jitted.
+        Args:
+            x, observed: one row and its mask, (variables,).
+
+        Returns:
+            A unitary model with Kronecker products, or a mixture of such.
 
         Raises:
             ValueError: unless there is one row, which has a missing value and is possible.
+            TypeError: under a trace, since the result has other shapes.
             CircuitError: if a circuit is not structured.
+
+        Example:
+            >>> rest = model.condition([0, np.nan, np.nan])  # a model of variables 1 and 2
         """
-        request = checked_request(self._circuits, x, observed)
+        request = self._request(x, observed)
         if not is_concrete((self, request)):
             raise TypeError("condition changes the model's shapes, so it cannot be traced.")
         if len(request.x) != 1:
             raise ValueError(f"condition takes one row, not {len(request.x):,}.")
-        missing, _ = missing_and_free(self._circuits[0], on_host(request))
+        missing = jax.device_get(request).missing
         if not missing.any():
             raise ValueError("The row has no missing value, so no distribution would be left.")
         require_possible(self._log_marginal(request))
@@ -341,99 +436,141 @@ class Distribution(Trainable):
 
     @query
     def expectation(self, operator: Operator) -> Array:
-        """⟨ψ|O|ψ⟩ / Z, a complex scalar. Of a mixture it is the mean over the components.
+        """⟨ψ|O|ψ⟩ / Z. Of a mixture it is the mean over the components.
+
+        Args:
+            operator: a sum of products of matrices, each in its variable's basis.
+
+        Returns:
+            A complex scalar.
 
         Raises:
+            TypeError: unless it is an `sq.Operator`.
             ValueError: if a matrix does not fit its variable's basis, or a term acts on all the
                 witnesses of a sum with several inputs.
+
+        Example:
+            >>> mean_of_first = model.expectation(sq.Operator([(1, {0: np.diag([0, 1, 2])})])).real
         """
-        return observables.expectation(self._components, operator)
+        return observables.expectation(self._unbranched(), operator)
 
     @query
     def reduced_density(self, variables: Iterable[int] | int) -> Array:
-        """ρ = ∫ ψψ† / Z over the other variables: complex, and square in the product of the bases.
+        """ρ = ∫ ψψ† / Z over the other variables.
 
-        The first of `variables` has the slowest index, as in `np.kron`.
+        Args:
+            variables: those that stay. The first has the slowest index, as in `np.kron`.
+
+        Returns:
+            A complex matrix, which is square in the product of their bases' sizes.
 
         Raises:
             ValueError: past 4,096 rows, or as `expectation` does for a product over `variables`.
+
+        Example:
+            >>> rho = model.reduced_density([0, 1])  # (9, 9)
         """
-        return observables.reduced_density(self._components, variables)
+        return observables.reduced_density(self._unbranched(), variables)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
-        """Raise as a query would for these rows, without running one."""
-        checked_request(self._circuits, x, observed)
+        """Raise a ValueError as `log_marginal` would for these rows, without running it.
 
-    @property
-    def _unitary_leaves(self) -> list[bool]:  # FORWARD
-        return self.unitary_leaves()
+        Example:
+            >>> model.validate(holes)  # before a jitted loop, where a bad row gives NaN
+        """
+        self._request(x, observed)
 
-    @light
+    def assume_unitary(self) -> Self:
+        """The same arrays, in a model whose queries take Z to be 1 without checking.
+
+        This is for the steps of an optimiser that keeps the weights unitary by itself. It saves the
+        check's pass over the weights and the compilation of its other branch, and it gives the
+        published Landing method its objective. Weights that have drifted give wrong answers. The
+        result is another pytree, so call this inside the function that is differentiated.
+
+        Example:
+            >>> gradient = jax.grad(lambda m: -m.assume_unitary().log_prob(x).mean())(model)
+        """
+        return self._replaced(checks_drift=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self)  # a copy starts without `_settled`
+
+    def _replaced(self, **fields: object) -> Self:
+        """A copy with other fields. `eqx.tree_at` does not reach the static ones."""
+        result = copy.copy(self)
+        vars(result).update(fields)
+        return result
+
+    @query
     def _log_likelihood(
         self, rows: Array, *, complete: bool, clip: float | None, on_manifold: bool
     ) -> Array:
         """`Trainable._log_likelihood`. Only unitary weights have a gradient that can be clipped."""
+        model = self.assume_unitary() if on_manifold else self
         if not complete:
-            return self.log_marginal(rows)
-        return self.log_prob(rows, clip=clip if any(self.unitary_leaves()) else None)
+            return model.log_marginal(rows)
+        return model.log_prob(rows, clip=clip if any(self.unitary_leaves()) else None)
 
-    @light
-    def _request(self, *evidence: Any) -> Request:
+    @query
+    def _normalised(self) -> Components:
+        """The components, checked for drift as `drift.settled` describes.
+
+        The check reads every weight, which takes longer than a query of a few rows does. JAX's
+        arrays never change, so a model that holds such is checked once.
+        """
+        leaves = jax.tree.leaves(self)
+        arguments.require_resolution(self._circuits[0], leaves[0].dtype)
+        arguments.require_precision(leaves[0].dtype)
+        if not is_concrete(leaves) or not all(isinstance(leaf, Array) for leaf in leaves):
+            return drift.settled(self._components)
+        if not hasattr(self, "_settled"):
+            with jax.ensure_compile_time_eval():
+                object.__setattr__(self, "_settled", drift.settled(self._components))
+        return self._settled
+
+    def _projected(self) -> Components:
+        """`_normalised`, for a query that `drift.normalised` does not decorate."""
+        return drift.with_forks_projected(self._normalised())
+
+    def _unbranched(self) -> Components:
+        """`_projected`, for a query that reads no flag: trees that may have drifted are free."""
+        components = self._projected()
+        return components if components.has_drifted is None else components.as_free()
+
+    @query
+    def _request(self, *evidence: ArrayLike) -> Request:
         """Of the arguments of `log_marginal`."""
         request = checked_request(self._circuits, *evidence)
         return with_exact_widths(self._circuits[0], self.dtype, request)
 
-    @light
-    def _ask(self, function: Callable[..., Any], per_row: Any) -> Any:
-        return by_rows(function, self._checked_components(), per_row)
+    @query
+    def _ask(self, function: Query, request: Request, components: Components | None = None) -> Tree:
+        """The answers of a query that takes one pass up the circuit."""
+        components = _able_to_read(request, components or self._normalised())
+        return by_rows(function, components, request, _most_rows(components, request, 1))
 
-    @light
-    def _checked_components(self) -> Components:
-        """Normalised whatever the drift, unless the weights are traced and cannot be measured."""
-        leaves = jax.tree.leaves(self)
-        require_resolution(self._circuits[0], leaves[0].dtype)
-        require_precision(leaves[0].dtype)
-        if not is_concrete(leaves):
-            return self._components
-        if not all(isinstance(leaf, jax.Array) for leaf in leaves):  # NumPy's arrays may change
-            return drift.normalised(self._components)
-        if id(self) not in _normalised:
-            with jax.ensure_compile_time_eval():
-                _normalised[id(self)] = drift.normalised(self._components)
-            weakref.finalize(self, _normalised.pop, id(self), None)
-        return _normalised[id(self)]
+    @query
+    def _log_marginal(self, request: Request, components: Components | None = None) -> Array:
+        if request.restricts or not is_complete(request):
+            return self._ask(likelihood.log_marginal, request, components)
+        request = Request(request.x, np.ones((1, self.num_variables), bool))
+        return self._ask(partial(likelihood.log_prob, clip=None), request, components)
 
-    @light
-    def _log_marginal(self, request: Request, as_free: bool = False) -> Any:
-        components = self._checked_components()
-        components = components.as_free() if as_free else components
-        if is_complete(request) and not request.restricts:
-            everything = np.ones((1, self.num_variables), bool)
-            return by_rows(
-                partial(likelihood.log_prob, clip=None), components, Request(request.x, everything)
-            )
-        components = _able_to_read(request, components)
-        return by_rows(marginal.log_marginal, components, request)
-
-    def _without_gradient(self, name: str, arguments: Any) -> Any:
+    def _without_gradient(self, name: str, tree: Tree) -> Tree:
         """A discrete draw has no slope, but a continuous one has, and it is not computed."""
-        is_discrete = all(isinstance(basis, Discrete) for basis in self.bases)
-        return (
-            arguments if is_discrete or is_concrete(arguments) else refuse_gradient(name, arguments)
-        )
+        if domains(self._circuits[0]).states.all() or is_concrete(tree):
+            return tree
+        return arguments.refuse_gradient(name, tree)
 
-    def _complete(self, key: Array, request: Request) -> Any:
-        components = _able_to_read(request, self._checked_components())
+    def _complete(self, key: Array, request: Request) -> Array:
+        components = _able_to_read(request, self._projected())
+        most = _most_rows(components, request, _WALK)
         components, request = self._without_gradient("complete", (components, request))
-        per_row = request, _row_numbers(request.x.shape[0])
-        rows, log_evidence = by_rows(sampling.complete, (components, key), per_row)
+        per_row = request, _seeds(key, request.x.shape[0])
+        rows, log_evidence = by_rows(sampling.complete, components, per_row, most)
         require_possible(log_evidence)
         return rows
-
-
-def finish(answer: Any, *arguments: Any) -> Array:
-    """The answer as a JAX array, without its row axis if no argument had one."""
-    return to_device(answer if any(rank(argument) >= 2 for argument in arguments) else answer[0])
 
 
 def _able_to_read(request: Request, components: Components) -> Components:
@@ -442,14 +579,18 @@ def _able_to_read(request: Request, components: Components) -> Components:
     return components.as_complex() if is_complex else components
 
 
-def _likelier(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Row by row, the better of two pairs of rows and their log probabilities."""
-    xp = namespace(*first, *second)
-    is_second = second[1] > first[1]
-    return xp.where(is_second[:, None], second[0], first[0]), xp.maximum(first[1], second[1])
+def _most_rows(components: Components, request: Request, passes: float) -> int | None:
+    """Of a piece. Holes can make a row 20 times as expensive, so large batches are sampled."""
+    if not is_concrete((components, request)) or len(request.x) <= _TYPICAL_ROWS:
+        return None
+    worst = components.most_rows(passes, True)
+    if worst >= len(request.x) or request.restricts or not all(map(is_on_host, request[:2])):
+        return worst
+    typical = jax.tree.map(lambda a: a[:: -(-len(a) // _TYPICAL_ROWS)], request.pattern)
+    return components.most_rows(passes, typical.missing)
 
 
-def _row_numbers(count: Any) -> np.ndarray | Array:
-    if is_symbolic_dim(count):
-        return jnp.arange(count, dtype=np.uint32)
-    return np.arange(index(count), dtype=np.uint32)
+def _seeds(key: Array, count: int) -> sampling.Seeds:
+    xp = jnp if is_symbolic_dim(count) else np
+    key_data = batcher.on_host(jax.random.key_data(key))
+    return sampling.Seeds(xp.arange(count, dtype=np.uint32), key_data[None])

@@ -1,37 +1,39 @@
 """A circuit with weights."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from squnitary._checks import require_room
-from squnitary._compiler.emit.factors import Factors
+from squnitary._compiler.factors import Factors
+from squnitary._compiler.host.algebra import conditioned
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.plans import Plan
 from squnitary._compiler.lower.sectors import within_sectors
-from squnitary._compiler.parallel.rows import is_concrete
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries import amplitude, plans
-from squnitary._compiler.queries.program import Components, Group
+from squnitary._compiler.queries import likelihood, plans
+from squnitary._compiler.queries.components import Components, Group
+from squnitary._compiler.rows import is_concrete
+from squnitary._jax import Tree
+from squnitary._orthonormal import project
 from squnitary.circuit.ir import Circuit
-from squnitary.circuit.properties import require, witnesses
-from squnitary.models import methods, start
-from squnitary.models.arguments import as_mask, checked_request, require_precision
-from squnitary.models.distribution import Distribution, finish
-from squnitary.models.kinds import require_sound_kinds
+from squnitary.models import start
+from squnitary.models.arguments import ArrayLike, as_mask, finish, query, require_precision
+from squnitary.models.distribution import Distribution
 from squnitary.models.protocol import CircuitWeights, as_vector, by_layer
-from squnitary.optim.stiefel import project
+from squnitary.models.soundness import require_sound, weight_dtype
 
-_DTYPES = ("complex64", "complex128", "float32", "float64")
+# For each input and sum layer a matrix, or for a sum with a kind a tuple of arrays.
+LayerWeights = Mapping[int, Tree]
+
 _LISTED = 3  # bases or stacks in a repr
 
 
@@ -44,7 +46,7 @@ class Model(Distribution):
         weights: its only array leaves: stacks (matrices, rows, columns), grouped by shape.
         circuit: the layers and the bases.
         unitary: whether every matrix has orthonormal rows. Then Z is 1, and a query computes it
-            only for concrete weights that have drifted.
+            only if it finds that the weights have drifted.
 
     Raises:
         ValueError: if `weights` are not the stacks of `circuit`.
@@ -61,7 +63,7 @@ class Model(Distribution):
     def from_layer_weights(
         cls,
         circuit: Circuit,
-        weights: Mapping[int, Any],
+        weights: LayerWeights,
         *,
         unitary: bool = True,
         dtype: DTypeLike | None = None,
@@ -79,19 +81,21 @@ class Model(Distribution):
         Raises:
             CircuitError: if the circuit lacks a property that it needs.
             ValueError: for a missing layer, a wrong shape, or a dtype that cannot hold the weights.
+
+        Example:
+            >>> same = sq.Model.from_layer_weights(model.circuit, model.layer_weights())
         """
-        require_compilable(circuit, unitary)
         xp = np if is_concrete(dict(weights)) else jnp
         matrices = as_layer_arrays(circuit, weights)
         stacks = within_sectors(circuit, layout_of(circuit).pack(matrices, xp))
         natural = np.result_type(np.float32, *{stack.dtype for stack in stacks})
         dtype = weight_dtype(circuit, dtype or jax.dtypes.canonicalize_dtype(natural))
-        require_sound_kinds(circuit, unitary, dtype)
+        require_sound(circuit, unitary, dtype)
         if natural.kind == "c" and dtype.kind != "c":
             raise ValueError(f"Complex weights do not fit the real dtype {dtype}.")
         return cls(jax.device_put(tuple(stack.astype(dtype) for stack in stacks)), circuit, unitary)
 
-    def layer_weights(self) -> dict[int, Any]:
+    def layer_weights(self) -> dict[int, Tree]:
         """The weight of each input and sum layer, (width, columns), by its index in the circuit.
 
         They are NumPy copies, or JAX arrays under `jit`, `vmap` and `grad`. A sum with a kind has a
@@ -123,7 +127,7 @@ class Model(Distribution):
     @property
     def num_parameters(self) -> int:
         """Entries in all weights. A complex entry counts once."""
-        return sum(math.prod(stack.shape) for stack in layout_of(self.circuit).stacks)
+        return self.circuit.num_parameters
 
     @property
     def plan(self) -> Plan:
@@ -139,6 +143,12 @@ class Model(Distribution):
             observed: for the last three, a mask (variables,) or one for each row (rows, variables).
                 With none, the plan is the worst case.
             batch: the number of rows, unless the masks give it.
+
+        Raises:
+            ValueError: for another query, a mask that it does not take, or an empty batch.
+
+        Example:
+            >>> print(model.explain("log_marginal", ~np.isnan(holes)))
         """
         names = [*plans.QUERIES, *plans.MASKED_QUERIES]
         if query not in names:
@@ -154,26 +164,42 @@ class Model(Distribution):
             raise ValueError(f"Only the plans of {masked} depend on a mask, not {query}'s.")
         return plans.plan(self._program, query, batch, masks)
 
-    @methods.query
+    @query
     def log_amplitude(self, x: ArrayLike) -> Array:
-        """log ψ(x), complex, (batch,). With free weights ψ is not normalised: see `log_norm`."""
-        request = checked_request(self._circuits, x, True)
-        logs = partial(amplitude.log_amplitude, normalised=self.unitary)
-        return finish(self._ask(logs, request), x)
+        """log ψ(x). With free weights ψ is not normalised: see `log_norm`.
 
-    @methods.query
-    def amplitude(self, x: ArrayLike) -> Array:
-        """ψ(x) / √Z, complex, (batch,). Its gradient is right where ψ = 0 too.
+        Args:
+            x: complete rows, (batch, variables).
 
-        It underflows for many variables, where `log_amplitude` does not.
+        Returns:
+            (batch,), complex. That holds for a real model too, whose ψ has a sign.
+
+        Raises:
+            ValueError: as `log_prob` does.
+
+        Example:
+            >>> phases = model.log_amplitude(x).imag
         """
-        request = checked_request(self._circuits, x, True)
-        return finish(self._ask(amplitude.amplitude, request), x)
+        logs = partial(likelihood.amplitude, as_log=True, over_norm=self.unitary)
+        return finish(self._ask(logs, self._request(x, True)), x)
+
+    @query
+    def amplitude(self, x: ArrayLike) -> Array:
+        """ψ(x) / √Z, with the arguments, shapes and errors of `log_amplitude`.
+
+        Its gradient is right where ψ = 0 too. It underflows for many variables, where
+        `log_amplitude` does not.
+
+        Example:
+            >>> probabilities = abs(model.amplitude(x)) ** 2
+        """
+        values = partial(likelihood.amplitude, as_log=False, over_norm=True)
+        return finish(self._ask(values, self._request(x, True)), x)
 
     def project(self) -> Self:
         """The nearest exactly unitary model. One with free weights is normalised as it is."""
         require_precision(self.dtype)
-        return project_sectors(self) if self.unitary else self
+        return projected(self) if self.unitary else self
 
     def __repr__(self) -> str:
         counts = Counter(self.bases)
@@ -185,20 +211,21 @@ class Model(Distribution):
             f"  bases: {first_few(bases)},\n  weights: {first_few(stacks)}\n)"
         )
 
-    def _conditioned(self, values: np.ndarray) -> "Model":
-        # The one import that runs back up: the algebra of networks makes models itself.
-        from squnitary.networks.conditioning import conditioned
-
-        return conditioned(self, values)
+    def _conditioned(self, values: np.ndarray) -> Self:
+        dense = self.to_dense()
+        circuit, weights, unitary = conditioned(
+            dense.circuit, dense.layer_weights(), values, self.dtype
+        )
+        return self.from_layer_weights(circuit, weights, unitary=unitary, dtype=self.dtype)
 
     def _within_sectors(self) -> Self:
         """With zeros in the weights themselves where charges are read as such."""
-        return jax.tree.structure(self).unflatten(within_sectors(self.circuit, self.weights))
+        return self._replaced(weights=within_sectors(self.circuit, self.weights))
 
     def start_from(self, rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
         """The same circuit, with the spectral fit to the rows. `sq.initialize` calls this."""
         stacks = start.spectral_stacks(self.circuit, self.unitary, self.weights, rows, weights, rng)
-        return jax.tree.structure(self).unflatten(jax.device_put(stacks))
+        return self._replaced(weights=jax.device_put(tuple(stacks)))
 
     def record(self) -> CircuitWeights:
         """What `sq.save` stores."""
@@ -226,7 +253,9 @@ class Model(Distribution):
 
     @property
     def _components(self) -> Components:
-        return Components((Group(self._program),))
+        program = self._program
+        log_share = np.zeros(1, program.real_dtype)
+        return Components((Group(program),), log_share, self.unitary and self.checks_drift)
 
     @property
     def _circuits(self) -> list[Circuit]:
@@ -234,16 +263,12 @@ class Model(Distribution):
 
 
 @jax.jit
-def project_all(model: Any) -> Any:
-    leaves, structure = jax.tree.flatten(model)
-    pairs = zip(leaves, model._unitary_leaves, strict=True)
-    return structure.unflatten([project(leaf) if unitary else leaf for leaf, unitary in pairs])
-
-
-@jax.jit
-def project_sectors(model: Any) -> Any:
-    """An SVD would mix a sector with what lies outside it, and leave its rounding there."""
-    return project_all(model._within_sectors())._within_sectors()
+def projected(model: Tree) -> Tree:
+    """`project` of a model or a mixture. No rounding may land outside the charges' sectors."""
+    leaves, structure = jax.tree.flatten(model._within_sectors())
+    pairs = zip(leaves, model.unitary_leaves(), strict=True)
+    leaves = [project(leaf) if unitary else leaf for leaf, unitary in pairs]
+    return structure.unflatten(leaves)._within_sectors()
 
 
 @jax.jit
@@ -253,7 +278,7 @@ def _expanded(program: Program) -> list[Array | None]:
     return [weight.dense() if isinstance(weight, Factors) else None for weight in weights]
 
 
-def as_layer_arrays(circuit: Circuit, weights: Mapping[int, Any]) -> dict[int, Any]:
+def as_layer_arrays(circuit: Circuit, weights: LayerWeights) -> dict[int, Tree]:
     """Each weight as an array, or as a tuple of them where a sum has a kind."""
     xp = np if is_concrete(dict(weights)) else jnp
     return {
@@ -264,32 +289,7 @@ def as_layer_arrays(circuit: Circuit, weights: Mapping[int, Any]) -> dict[int, A
     }
 
 
-def require_compilable(circuit: Circuit, unitary: bool) -> None:
-    require(circuit, unitary)
-    forks = list(witnesses(circuit))
-    if forks and not unitary:
-        raise ValueError(
-            f"Sum layer {forks[0]} has several inputs, whose cross terms do not vanish with free "
-            "weights. Merge its inputs into one wider layer, or keep unitary=True."
-        )
-
-
-def weight_dtype(circuit: Circuit, dtype: DTypeLike) -> np.dtype:
-    """The dtype, if JAX has it and it can hold the circuit's functions."""
-    dtype = np.dtype(dtype)
-    if dtype.name not in _DTYPES:
-        raise ValueError(f"Weights cannot be {dtype}. Choose from {', '.join(_DTYPES)}.")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            f"{dtype} needs JAX's 64-bit mode: set JAX_ENABLE_X64=1, or call "
-            'jax.config.update("jax_enable_x64", True) first.'
-        )
-    for basis in set(circuit.bases):
-        if dtype.kind != "c" and np.iscomplexobj(basis.functions(basis.quadrature()[0][:1])):
-            raise ValueError(f"{basis} has complex functions, so it needs a complex dtype.")
-    return dtype
-
-
 def first_few(texts: list[str]) -> str:
+    """The first of the texts, and their number if there are more."""
     more = [f"… {len(texts):,} in all"] if len(texts) > _LISTED else []
     return ", ".join(texts[:_LISTED] + more)

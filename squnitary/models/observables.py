@@ -11,12 +11,11 @@ from jax import Array
 
 from squnitary._checks import require_integer
 from squnitary._compiler.lower.channels import Factors, with_constants
-from squnitary._compiler.parallel.rows import is_concrete
 from squnitary._compiler.queries import expectation as queries
-from squnitary._compiler.queries.program import Components
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.rows import is_concrete
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
-from squnitary.models import drift
 from squnitary.operators.operator import Numbers, Operator, require_fit
 from squnitary.regions.scopes import describe
 
@@ -52,8 +51,8 @@ class Observable(NamedTuple):
 
 
 def expectation(components: Components, operator: Operator) -> Array:
+    """`Distribution.expectation`."""
     terms, coefficients, matrices, constant = Observable.of(operator, components.circuits)
-    components = _with_drift_known(components)
     channels, tables = queries.lower(components, terms)
     operands = coefficients, matrices, _is_bounded(terms, matrices)
     value = _as_complex(queries.expectation(components, channels, tables, *operands))
@@ -61,6 +60,7 @@ def expectation(components: Components, operator: Operator) -> Array:
 
 
 def reduced_density(components: Components, variables: Iterable[int] | int) -> Array:
+    """`Distribution.reduced_density`."""
     bases = components.circuits[0].bases
     listed = checked_variables(variables, len(bases))
     sizes = tuple(bases[variable].size for variable in listed)
@@ -75,7 +75,6 @@ def reduced_density(components: Components, variables: Iterable[int] | int) -> A
     terms = (tuple(sorted((variable, number) for number, variable in enumerate(listed))),)
     for circuit in components.circuits:
         _require_fit(circuit, terms, sizes)
-    components = _with_drift_known(components)
     channels, tables = queries.lower(components, terms)
     return _as_complex(queries.reduced_density(components, channels, tables, sizes))
 
@@ -83,15 +82,10 @@ def reduced_density(components: Components, variables: Iterable[int] | int) -> A
 def checked_variables(variables: Iterable[int] | int, count: int) -> list[int]:
     """One variable or several, as a list."""
     listed = variables if isinstance(variables, Iterable) else [variables]
-    listed = [require_integer("A variable", each, 0, count - 1) for each in listed]
+    listed = [require_integer("A variable", item, 0, count - 1) for item in listed]
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"Expected at least one variable, and none twice, not {listed}.")
     return listed
-
-
-def _with_drift_known(components: Components) -> Components:
-    """Weights that have drifted count as free, since their Z may overflow."""
-    return drift.normalised(components) if is_concrete(components) else components
 
 
 def _is_bounded(terms: Sequence[Factors], matrices: Numbers) -> bool:
@@ -107,7 +101,7 @@ def _is_bounded(terms: Sequence[Factors], matrices: Numbers) -> bool:
 
 
 def _as_complex(answer: Array) -> Array:
-    return answer.astype(jnp.complex128 if jnp.finfo(answer.dtype).bits == 64 else jnp.complex64)
+    return answer.astype(np.result_type(answer.dtype, np.complex64))
 
 
 @lru_cache(maxsize=64)
@@ -115,8 +109,8 @@ def _require_fit(circuit: Circuit, terms: Sequence[Factors], sizes: tuple[int, .
     require_fit(terms, sizes, [basis.size for basis in circuit.bases])
     for factors in terms if witnesses(circuit) else ():
         touched = {variable for variable, _ in factors}
-        for layer, own in witnesses(circuit).items():
-            if len(own) <= len(touched) and touched.issuperset(own):
+        for layer, variables in witnesses(circuit).items():
+            if len(variables) <= len(touched) and touched.issuperset(variables):
                 raise ValueError(
                     f"The cross terms of sum layer {layer} do not vanish for a product over "
                     f"{describe(sorted(touched))}, which covers all of that sum's witnesses. Use a "

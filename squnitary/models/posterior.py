@@ -1,47 +1,45 @@
 """What `model.posterior` gives: every variable's distribution in each row."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import SupportsIndex
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.parallel.rows import by_rows, is_concrete, join_rows, to_device
-from squnitary._compiler.queries import conditional, cross_terms, inputs
-from squnitary._compiler.queries.all_probs import all_probs
-from squnitary._compiler.queries.conditional import (
-    Block,
-    FromEnvironments,
-    FromMarginals,
-    VariableRows,
-)
-from squnitary._compiler.queries.posterior import GroupPosterior, PosteriorRows
-from squnitary._compiler.queries.program import Components
-from squnitary._compiler.queries.request import Request, domains, missing_and_free, namespace
-from squnitary._promotion import standard_promotion
-from squnitary.bases import Basis, Continuous, Discrete
+from squnitary._compiler.queries import conditional, inputs
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.conditional import Block, FromEnvironments, FromMarginals, Known
+from squnitary._compiler.queries.posterior import GroupPosterior, PosteriorRows, all_probs
+from squnitary._compiler.queries.request import Request, domains, forks, missing_and_free
+from squnitary._compiler.rows import by_rows, is_concrete, join_rows, on_host, to_device
+from squnitary._jax import Tree, standard_promotion
+from squnitary.bases import Basis, Continuous
 from squnitary.circuit.properties import witnesses
-from squnitary.models.arguments import on_host
-from squnitary.models.methods import query
+from squnitary.models.arguments import query
 
 
 class Conditional(eqx.Module):
     """One variable's distribution in each row: `model.posterior(x, observed)[variable]`.
 
     An argument is a scalar or has one entry per row; further leading axes map over the rows again.
-    In a row that observes the variable, all the mass sits on the observed value.
+    Any other shape raises a ValueError. In a row that observes the variable, all the mass sits on
+    the observed value.
+
+    Example:
+        >>> height = model.posterior(holes)[2]
+        >>> low, high = height.quantile(np.array([[0.05], [0.95]]))  # each (rows,)
     """
 
     basis: Basis = eqx.field(static=True)
-    known: Evidence  # of this variable alone: (rows,)
-    _density: FromEnvironments | FromMarginals
-    _per_row: Any  # what `_density` reads
+    known: Known
+    _density: conditional.Density
+    _per_row: Tree  # what `_density` reads
 
     @property
     def nodes(self) -> Array:
@@ -89,11 +87,14 @@ class Conditional(eqx.Module):
             raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
         return self._ask_at(Block.quantile, q)
 
-    def _ask(self, method: Any, arguments: Any = None) -> Any:
-        answer = partial(conditional.answer, basis=self.basis, method=method)
-        return by_rows(answer, self._density, VariableRows(self.known, self._per_row, arguments))
+    def _ask(self, method: Callable[..., Array], *arguments: Array) -> Array:
+        most = None
+        if isinstance(self._density, FromMarginals):
+            most = self._density.components.most_rows(len(self.basis.quadrature()[0]), True)
+        rows = self.known, self._per_row, arguments
+        return by_rows(partial(conditional.answer, method=method), self._density, rows, most)
 
-    def _ask_at(self, method: Any, value: ArrayLike) -> Array:
+    def _ask_at(self, method: Callable[..., Array], value: ArrayLike) -> Array:
         xp = np if is_concrete((value, self.known.values)) else jnp
         values = xp.asarray(value, self.known.values.dtype)
         rows = self.known.values.shape[0]
@@ -110,13 +111,30 @@ class Conditional(eqx.Module):
 
 
 class Posterior(eqx.Module):
-    """Index it by variable to get that variable's `Conditional`."""
+    """What `model.posterior` gives. Index it by variable to get that variable's `Conditional`.
+
+    Example:
+        >>> posterior = model.posterior(holes)
+        >>> posterior[0].probs, posterior[2].mean(), posterior.log_evidence
+    """
 
     _components: Components
     _request: Request
     _pieces: list[PosteriorRows]
-    _with_operators: frozenset[int] = eqx.field(static=True)  # variables
-    _restricted: frozenset[int] = eqx.field(static=True)  # those and any with bounds or weights
+    # Each variable's entry in the request's tables of soft evidence, or 0 if it has none there.
+    _weights_at: tuple[int, ...] = eqx.field(static=True)
+    _operators_at: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, components: Components, request: Request, pieces: list[PosteriorRows]):
+        self._components = components
+        # The caller may go on to change their own arrays.
+        self._request = jax.tree.map(lambda a: a if isinstance(a, Array) else a.copy(), request)
+        self._pieces = pieces
+        nowhere = np.zeros((1, request.x.shape[1]), int)
+        self._weights_at, self._operators_at = (
+            tuple((nowhere if places is None else places)[0].tolist())
+            for places in (request.allowed_at, request.operators_at)
+        )
 
     @property
     def log_evidence(self) -> Array:
@@ -131,87 +149,70 @@ class Posterior(eqx.Module):
             ValueError: if a variable is continuous, or as indexing does.
         """
         circuits = self._components.circuits
-        for variable in np.flatnonzero(domains(circuits[0]).states == 0)[:1]:
+        states = domains(circuits[0]).states
+        for variable in np.flatnonzero(states == 0)[:1]:
             raise ValueError(f"Variable {variable} is continuous, so it has no probs.")
-        apart = range(len(self)) if any(map(witnesses, circuits)) else sorted(self._restricted)
-        most = domains(circuits[0]).states.max()
-        own = [self[variable].probs for variable in apart]
-        own = [jnp.pad(each, ((0, 0), (0, most - each.shape[1]))) for each in own]
+        is_all_apart = self._request.lower is not None or any(map(witnesses, circuits))
+        apart = np.flatnonzero(np.add(self._weights_at, self._operators_at) + is_all_apart)
+        columns = [jnp.pad(self[v].probs, ((0, 0), (0, states.max() - states[v]))) for v in apart]
         if len(apart) == len(self):
-            return jnp.stack(own, 1)
+            return jnp.stack(columns, 1)
         probs = to_device(by_rows(all_probs, self._components, self._read(lambda piece: piece)))
-        return probs.at[:, np.array(apart)].set(jnp.stack(own, 1)) if own else probs
+        return probs.at[:, apart].set(jnp.stack(columns, 1)) if columns else probs
 
     def __len__(self) -> int:
-        return self._components.circuits[0].num_variables
+        return len(self._weights_at)
 
     @standard_promotion
-    def __getitem__(self, variable: int) -> Conditional:
+    def __getitem__(self, variable: SupportsIndex) -> Conditional:
         """Raises ValueError if the variable's distribution would need cross terms."""
         variable = operator.index(variable)
         if not -len(self) <= variable < len(self):
             raise IndexError(f"There is no variable {variable}: the model has {len(self)}.")
         variable %= len(self)
-        basis = self._components.circuits[0].bases[variable]
+        circuit = self._components.circuits[0]
+        basis = circuit.bases[variable]
         request = on_host(self._request)
-        known = Evidence(self._read(lambda piece: piece.values[:, variable]))
+        known = Known(self._read(lambda piece: piece.values[:, variable]))
         if request.lower is not None:
-            known = known._replace(
-                lower=request.lower[:, variable], upper=request.upper[:, variable]
-            )
-        if request.allowed is not None and isinstance(basis, Discrete):
-            allowed = _entry(request.allowed, request.allowed_at[0, variable])
-            extra = max(basis.states - allowed.shape[1], 0)
-            allowed = namespace(allowed).pad(allowed, ((0, 0), (0, extra)), constant_values=1)
-            known = known._replace(allowed=allowed)
-        if variable in self._with_operators:
-            operators = _entry(request.operators, request.operators_at[0, variable])
-            known = known._replace(operators=operators)
-        if self._has_interference(request, variable):
-            # The variable is an array, so that all variables share compilations.
+            known = Known(known.values, request.lower[:, variable], request.upper[:, variable])
+        if entry := self._weights_at[variable]:
+            place = np.s_[:, entry, : domains(circuit).states[variable]]
+            weights = request.allowed[place], request.allowed_exponents[place]
+            known = known._replace(weights=weights)
+        if entry := self._operators_at[variable]:
+            known = known._replace(operator=request.operators[:, entry])
+        if self._has_interference(request.pattern, variable):
             density = FromMarginals(basis, self._components, np.int32(variable))
             log_evidence = self._read(lambda piece: piece.log_evidence)
             return Conditional(basis, known, density, (request, log_evidence))
-        return Conditional(basis, known, *self._from_environments(basis, variable))
+        widths, weights, per_row = zip(*self._environments(variable), strict=True)
+        return Conditional(basis, known, FromEnvironments(basis, widths, weights), per_row)
 
-    def _has_interference(self, request: Request, variable: int) -> bool:
+    def _has_interference(self, pattern: Request, variable: int) -> bool:
+        """Whether the variable's input layers may interfere. Under a trace that is not known."""
         circuits = self._components.circuits
-        forked = [circuit for circuit in circuits if cross_terms.is_below_a_fork(circuit, variable)]
-        pattern = request.pattern
-        if not forked or not is_concrete(pattern):
-            return bool(forked)
-        missing, free = missing_and_free(circuits[0], pattern)
+        above = [forks(c) for c in circuits if forks(c).scopes[variable].any()]
+        if not above or not is_concrete(pattern):
+            return bool(above)
+        masks = missing_and_free(circuits[0], jax.device_get(pattern))
         # Every circuit is asked, since any of them may refuse.
-        answers = [
-            cross_terms.is_last_witness(each, missing.T, free.T, variable) for each in forked
-        ]
-        return any(answers)
+        return max(sums.is_last_witness(*masks, variable) for sums in above)
 
-    def _from_environments(
-        self, basis: Basis, variable: int
-    ) -> tuple[FromEnvironments, list[GroupPosterior]]:
-        widths = []
-        weights = []
-        per_row = []
+    def _environments(self, variable: int) -> Iterator[Tree]:
+        """For each group: the variable's input layers' widths, weights and environments."""
         for number, group in enumerate(on_host(self._components.groups)):
             stack, member = inputs.input_places(group.program.circuit)[variable]
-            widths.append(stack.widths)
-            weights.append(group.stacked().stacks[stack.number][:, member])
-            per_row.append(self._read(partial(_member_rows, number, stack, member)))
-        return FromEnvironments(basis, tuple(widths), weights), per_row
+            weight = group.stacked().stacks[stack.number][:, member]
+            yield stack.widths, weight, self._read(partial(_member_rows, number, stack, member))
 
-    def _read(self, part: Callable[[PosteriorRows], Any]) -> Any:
+    def _read(self, part: Callable[[PosteriorRows], Tree]) -> Tree:
         return join_rows([part(piece) for piece in on_host(self._pieces)])
-
-
-def _entry(table: Any, number: Any) -> Any:
-    return namespace(table, number).take(table, number, axis=1)
 
 
 def _member_rows(
     group: int, stack: inputs.InputStack, member: int, piece: PosteriorRows
 ) -> GroupPosterior:
-    rows = piece.groups[group].by_component()
-    environments = stack.entries(rows.environments)[:, :, member]
-    exponents = stack.units(rows.exponents)[:, :, member]
-    return rows._replace(environments=environments, exponents=exponents)
+    log_scales, environments, exponents = piece.groups[group].by_component()
+    environments = stack.entries(environments)[:, :, member]
+    return GroupPosterior(log_scales, environments, stack.units(exponents)[:, :, member])

@@ -7,20 +7,20 @@ import pytest
 import zoo
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from squnitary._compiler.parallel import rows
-from squnitary._compiler.queries import marginal
+from squnitary._compiler import rows
+from squnitary._compiler.queries import likelihood
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Pieces of at most 96 rows. Lists each program's rows."""
-    found, query = [], marginal.log_marginal
+    found, query = [], likelihood.log_marginal
 
     def recording(model, part, **options):
         found.append(len(part.x))
         return query(model, part, **options)
 
-    monkeypatch.setattr(marginal, "log_marginal", recording)
+    monkeypatch.setattr(likelihood, "log_marginal", recording)
     monkeypatch.setattr(rows, "MAX_PIECE_ROWS", 96)
     return found
 

@@ -1,39 +1,43 @@
-"""The distribution of one variable in each row: its masses, moments and quantiles."""
+"""The distribution of one variable in each row: its masses, moments and quantiles.
+
+All come from its log density, which is read at a quadrature's nodes or at given values.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from squnitary import _planar
 from squnitary._compiler.blocks import by_blocks
-from squnitary._compiler.emit import inverse
-from squnitary._compiler.emit.evidence import (
-    Evidence,
-    Grid,
-    features,
-    grid,
-    is_state,
-    square_roots,
-    transformed,
-)
-from squnitary._compiler.emit.scaled import exponent_of, log_mass, log_sum, times_power_of_two
+from squnitary._compiler.evidence import Evidence, features, is_state, square_roots, transformed
+from squnitary._compiler.lower.nodes import is_one_hot
+from squnitary._compiler.numbers import exponent_of, log_mass, log_sum, times_power_of_two
+from squnitary._compiler.quadrature import Grid, cumulative, grid, quantile
 from squnitary._compiler.queries import inputs
-from squnitary._compiler.queries.cross_terms import answerable
-from squnitary._compiler.queries.marginal import log_marginal_of
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.likelihood import log_marginal
 from squnitary._compiler.queries.posterior import GroupPosterior
-from squnitary._compiler.queries.program import Components
-from squnitary._compiler.queries.request import Request, to_given
-from squnitary._promotion import standard_promotion
+from squnitary._compiler.queries.request import Request, log_weights
+from squnitary._jax import Tree, standard_promotion
 from squnitary.bases import Basis, Continuous
 
 _BLOCK_SIZE = 1 << 20  # numbers in the largest array of a block
+
+
+class Known(NamedTuple):
+    """The fields of a `Request` that are about one variable. All have the rows first."""
+
+    values: Array  # (rows,): NaN where missing
+    lower: Array | None = None
+    upper: Array | None = None
+    weights: tuple[Array, Array] | None = None  # mantissas and exponents, (rows, states)
+    operator: Array | None = None  # (rows, parts, size, size)
 
 
 class FromEnvironments(eqx.Module):
@@ -45,70 +49,78 @@ class FromEnvironments(eqx.Module):
 
     @property
     def point_size(self) -> int:
-        return self.basis.size + sum(weight[:, :, 0].size for weight in self.weights)
+        """The numbers that one point of one row needs."""
+        functions = 0 if is_one_hot(self.basis) else self.basis.size
+        return functions + sum(weight[:, :, 0].size for weight in self.weights)
 
     def __call__(self, per_row: list[GroupPosterior], root: Array | None, at: Array) -> Array:
         """(rows, points), at (rows or 1, points). `per_row` is about this variable alone."""
-        functions, basis_exponent = _measured_features(self.basis, root, at)
         logs = []
-        for widths, weight, own in zip(self.widths, self.weights, per_row, strict=True):
+        for widths, weight, group in zip(self.widths, self.weights, per_row, strict=True):
             weight, row_exponents = inputs.unit_rows(weight)
-            values = _planar.einsum("ckm,bgm->bcgk", weight, functions.astype(weight.dtype))
-            environment = inputs.block_diagonal(own.environments, widths)
+            values, basis_exponent = self._units_at(weight, root, at)
+            environment = inputs.block_diagonal(group.environments, widths)
             # Each point has a scale of its own, since another unit may lead there.
             sizes = inputs.diagonal_sizes(environment)
             shifts = exponent_of(sizes)
             environment = times_power_of_two(environment, -shifts[..., None] - shifts[..., None, :])
-            exponents = (own.exponents + shifts + row_exponents)[:, :, None]
+            exponents = (group.exponents + shifts + row_exponents)[:, :, None]
             is_read = (sizes > 0)[:, :, None]
             factors, exponent = inputs.on_one_scale(jnp.abs(values) * is_read, exponents)
             values *= factors
             form = (_planar.matmul(values, environment.astype(values.dtype)) * values.conj()).sum(3)
-            masses = form.real + form.imag
-            exponent += basis_exponent[:, None] - own.root_exponents[..., None]
-            logs.append(log_mass(masses, exponent) + own.log_scales[..., None])
+            masses = log_mass(form.real + form.imag, exponent + basis_exponent)
+            logs.append(masses + group.log_scales[..., None])
         return log_sum(jnp.concatenate(logs, 1).swapaxes(0, 1))
+
+    def _units_at(self, weight: Array, root: Array | None, at: Array) -> tuple[Array, Array | int]:
+        """E φ as (rows, components, points, units), and an exponent (rows, 1, points)."""
+        if is_one_hot(self.basis) and root is None:  # φ at all states would be a square matrix
+            columns = jnp.take(weight, at.astype(jnp.int32), 2, mode="clip")
+            return columns.transpose(2, 0, 3, 1), 0
+        functions, exponent = _measured_features(self.basis, root, at)
+        values = _planar.einsum("ckm,bgm->bcgk", weight, functions.astype(weight.dtype))
+        return values, exponent[:, None]
 
 
 class FromMarginals(eqx.Module):
-    """One marginal for each point. Input nodes interfere once a sum's last witness is fixed."""
+    """One marginal for each point. Input layers interfere once a fork's last witness is fixed."""
 
     basis: Basis = eqx.field(static=True)
     components: Components
-    variable: ArrayLike
+    variable: Array  # so that all variables share compilations
 
     point_size = 1
 
     def __call__(self, per_row: tuple[Request, Array], root: Array | None, at: Array) -> Array:
+        """As `FromEnvironments`. `per_row` is the posterior's request and its log evidence."""
         request, log_evidence = per_row
-        given, _ = to_given(self.components, request)
-        assert given.free is not None
-        free = given.free.at[self.variable].set(False)
+        is_variable = jnp.arange(request.x.shape[1]) == self.variable
+        if request.allowed is not None:  # `Block` applies the variable's own weights
+            request = request._replace(allowed_at=jnp.where(is_variable, 0, request.allowed_at))
 
-        def log_joint(value: Array) -> Array:
-            evidence, log_scale = self._at_value(given.evidence, root, value)
-            fixed = given._replace(evidence=evidence, free=free)
-            logs = self.components.log_mix(lambda program: log_marginal_of(program, fixed))
-            is_answerable = answerable(self.components.circuits, jnp.isnan(evidence.values), free)
-            return jnp.where(is_answerable, request.with_factor(logs + log_scale), jnp.nan)
+        def at_value(value: Array) -> Array:
+            # `Block` rules out a value that is no state, which here would make its row invalid.
+            is_valid = isinstance(self.basis, Continuous) or is_state(self.basis, value)
+            x = jnp.where(is_variable, jnp.where(is_valid, value, 0)[:, None], request.x)
+            fixed = request._replace(x=x, observed=is_variable | ~request.missing)
+            return log_marginal(self.components, fixed)
 
-        return (jax.lax.map(log_joint, at.T) - log_evidence).T
+        def measured(value: Array) -> Array:
+            # The operator √O |t⟩⟨t| √O measures O and then finds the value t.
+            functions, exponent = _measured_features(self.basis, root, value[:, None])
+            operator = _planar.split(functions.conj().mT * functions)
+            _, parts, size, _ = operator.shape
+            _, entries, given_parts, *sizes = request.operators.shape
+            shape = len(request.x), entries, max(parts, given_parts), *sizes
+            table = jnp.zeros(shape, value.dtype).at[:, :, :given_parts].set(request.operators)
+            entry = request.operators_at[0, self.variable]
+            table = table.at[:, entry, :parts, :size, :size].set(operator)
+            logs = log_marginal(self.components, request._replace(operators=table))
+            return logs + log_mass(jnp.ones_like(value), exponent[:, 0])
 
-    def _at_value(self, evidence: Any, root: Array | None, value: Array) -> tuple[Evidence, Any]:
-        """The evidence with the variable fixed, and the logarithm of a factor that it lacks."""
-        if root is None:
-            return evidence._replace(values=evidence.values.at[self.variable].set(value)), 0
-        # The operator √O |t⟩⟨t| √O measures O and then finds the value t.
-        functions, exponent = _measured_features(self.basis, root, value[:, None])
-        operator = _planar.split(functions.conj().mT * functions)
-        parts, size, _ = operator.shape[1:]
-        entries, own_parts, *sizes, _ = evidence.operators.shape
-        shape = entries, max(parts, own_parts), *sizes, evidence.values.shape[1]
-        operators = jnp.zeros(shape, value.dtype).at[:, :own_parts].set(evidence.operators)
-        entry = evidence.operators_at[self.variable, 0]
-        operators = operators.at[entry, :parts, :size, :size].set(jnp.moveaxis(operator, 0, -1))
-        log_scale = log_mass(jnp.ones_like(value), exponent[:, 0])
-        return evidence._replace(operators=operators), log_scale
+        log_joints = jax.lax.map(at_value if root is None else measured, at.T)
+        return (log_joints - log_evidence).T
 
 
 def _measured_features(basis: Basis, root: Array | None, at: Array) -> tuple[Array, Array]:
@@ -117,43 +129,31 @@ def _measured_features(basis: Basis, root: Array | None, at: Array) -> tuple[Arr
     return (functions if root is None else transformed(functions, root[:, None])), exponent
 
 
-class VariableRows(NamedTuple):
-    """What differs from row to row."""
-
-    known: Evidence  # of the variable alone, with the rows first
-    per_row: Any  # the density's first argument
-    arguments: Array | None  # (rows, values)
-
-
 @dataclass(frozen=True)
 class Block:
-    """Some rows' distributions. Where a row observes the variable, all mass is on its value."""
+    """Some rows' distributions. Where a row observes the variable, all mass is on its value.
+
+    Its methods are those of `models.posterior.Conditional`. Arguments are (rows, values).
+    """
 
     basis: Basis
-    known: Evidence
-    log_density: Callable[[Array], Array]
+    known: Known
+    unweighted_density: Callable[[Array], Array]
 
     @cached_property
     def points(self) -> Grid:
-        return grid(self.basis, self.known)
-
-    @cached_property
-    def is_missing(self) -> Array:
-        return jnp.isnan(self.known.values)[:, None]
+        return grid(self.basis, Evidence(*self.known[:3]))
 
     @cached_property
     def missing_masses(self) -> Array:
         """(rows, points), as if no row observed the variable."""
         # A state that the evidence excludes may have a density beyond the floats.
-        masses = jnp.exp(self.log_density(self.points.nodes) + log_mass(self.points.weights))
-        return masses / jnp.where(self.is_missing, masses.sum(1, keepdims=True), 1)
+        masses = jnp.exp(self._log_density(self.points.nodes) + log_mass(self.points.weights))
+        return masses / self._unless_observed(masses.sum(1, keepdims=True), 1)
 
     def nodes(self) -> Array:
-        if isinstance(self.basis, Continuous):
-            return self._unless_observed(self.points.nodes, self.known.values[:, None])
-        return jnp.broadcast_to(
-            self.points.nodes, (len(self.is_missing), self.points.nodes.shape[1])
-        )
+        nodes = self.points.nodes
+        return self._unless_observed(nodes, None if isinstance(self.basis, Continuous) else nodes)
 
     def masses(self) -> Array:
         is_value = self.nodes() == self.known.values[:, None]
@@ -161,81 +161,83 @@ class Block:
         return self._unless_observed(self.missing_masses, is_value / count)
 
     def mean(self) -> Array:
-        mean = (self.masses() * self.nodes()).sum(1, keepdims=True)
-        return self._unless_observed(mean, self.known.values[:, None])[:, 0]
+        return self._unless_observed((self.masses() * self.nodes()).sum(1, keepdims=True))[:, 0]
 
     def variance(self) -> Array:
         return (self.masses() * jnp.square(self.nodes() - self.mean()[:, None])).sum(1)
 
     def log_prob(self, values: Array) -> Array:
-        is_possible = True if isinstance(self.basis, Continuous) else is_state(self.basis, values)
-        logs = self.log_density(values)
-        if self.known.allowed is not None:
-            by_row = jnp.broadcast_to(self.known.allowed.T, (len(logs), len(self.known.allowed)))
-            logs += log_mass(jnp.take_along_axis(by_row, values.astype(jnp.int32), 1, mode="clip"))
+        is_possible = isinstance(self.basis, Continuous) or is_state(self.basis, values)
         if self.known.lower is not None and self.known.upper is not None:
             is_possible &= values >= self.known.lower[:, None]
             is_possible &= values <= self.known.upper[:, None]
-        logs = jnp.where(is_possible, logs, -jnp.inf)
+        logs = jnp.where(is_possible, self._log_density(values), -jnp.inf)
         logs = self._unless_observed(logs, jnp.log(values == self.known.values[:, None]))
         return jnp.where(jnp.isnan(values), jnp.nan, logs)
 
     def cdf(self, values: Array) -> Array:
-        below = jnp.clip(self._each(inverse.cumulative, values), 0, 1)
+        below = jnp.clip(self._at_columns(cumulative, values), 0, 1)
         below = self._unless_observed(below, values >= self.known.values[:, None])
         return jnp.where(jnp.isnan(values), jnp.nan, below)
 
     def quantile(self, levels: Array) -> Array:
         is_defined = (levels >= 0) & (levels <= 1) & ~jnp.isnan(self.masses()[:, :1])
-        invert = _invert if isinstance(self.basis, Continuous) else inverse.quantile
-        values = self._unless_observed(self._each(invert, levels), self.known.values[:, None])
+        invert = _invert if isinstance(self.basis, Continuous) else quantile
+        values = self._unless_observed(self._at_columns(invert, levels))
         return jnp.where(is_defined, values, jnp.nan)
 
-    def _unless_observed(self, if_missing: Array, if_observed: Array) -> Array:
-        return jnp.where(self.is_missing, if_missing, if_observed)
+    def _log_density(self, values: Array) -> Array:
+        logs = self.unweighted_density(values)
+        if self.known.weights is None:
+            return logs
+        weights = log_weights(*self.known.weights)
+        return logs + jnp.take_along_axis(weights, values.astype(jnp.int32), 1, mode="clip")
 
-    def _each(self, function: Callable[[Grid, Array, Array], Array], values: Array) -> Array:
+    def _unless_observed(self, if_missing: Array, if_observed: Array | int | None = None) -> Array:
+        """Row by row. By default an observed row gets its value."""
+        values = self.known.values[:, None]
+        if_observed = values if if_observed is None else if_observed
+        return jnp.where(jnp.isnan(values), if_missing, if_observed)
+
+    def _at_columns(self, function: Callable[[Grid, Array, Array], Array], values: Array) -> Array:
         return jax.vmap(partial(function, self.points, self.missing_masses.T), 1, 1)(values)
 
 
-@partial(jax.jit, static_argnames=("basis", "method"))
-def answer(
-    density: FromEnvironments | FromMarginals, rows: VariableRows, basis: Basis, method: Any
-) -> Array:
+Density = FromEnvironments | FromMarginals
+# What is known of the variable, the density's first argument, and the arguments of a method.
+VariableRows = tuple[Known, Tree, tuple[Array, ...]]
+
+
+@partial(jax.jit, static_argnames="method")
+def answer(density: Density, rows: VariableRows, method: Callable[..., Array]) -> Array:
     """A method of `Block` for all rows. The masses at a quadrature's nodes are never all held."""
+    basis = density.basis
+    dtype = rows[0].values.dtype
 
     def block(part: VariableRows) -> Array:
-        dtype = part.known.values.dtype
-        known = jax.tree.map(lambda array: array.astype(dtype), part.known)
-        if known.allowed is not None:
-            known = known._replace(allowed=known.allowed.T)
+        known, per_row, arguments = part
+        known = jax.tree.map(lambda array: array.astype(dtype), known)
         root = None
-        if known.operators is not None:
-            root = square_roots(_planar.join(known.operators)[:, : basis.size, : basis.size])
-        distributions = Block(basis, known, partial(density, part.per_row, root))
-        if part.arguments is None:
-            return method(distributions)
-        return method(distributions, part.arguments.astype(dtype))
+        if known.operator is not None:
+            root = square_roots(_planar.join(known.operator)[:, : basis.size, : basis.size])
+        return method(Block(basis, known, partial(density, per_row, root)), *arguments)
 
-    points = len(basis.quadrature()[0]) + (0 if rows.arguments is None else rows.arguments.shape[1])
+    points = len(basis.quadrature()[0]) + sum(argument.shape[1] for argument in rows[2])
     size = max(_BLOCK_SIZE // (points * density.point_size), 8)
     return by_blocks(block, size, rows, axis=0, interleaved=False)
 
 
 @jax.custom_jvp
 def _invert(points: Grid, masses: Array, level: Array) -> Array:
-    return inverse.quantile(points, masses, level)
+    return quantile(points, masses, level)
 
 
 @_invert.defjvp
 @standard_promotion
-def _invert_derivative(
-    primals: tuple[Grid, Array, Array], tangents: tuple[Grid, Array, Array]
-) -> tuple[Array, Array]:
-    """Bisection has no slope of its own, so differentiate cdf(value) = level."""
+def _invert_derivative(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
+    """Bisection has no slope, so differentiate F(value) = level: dF + density · dvalue = dlevel."""
     points, masses, _ = primals
     value = _invert(*primals)
-    _, shift = jax.jvp(partial(inverse.cumulative, value=value), (points, masses), tangents[:2])
-    cdf = partial(inverse.cumulative, points, masses)
-    _, density = jax.jvp(cdf, (value,), (jnp.ones_like(value),))
+    _, shift = jax.jvp(partial(cumulative, value=value), (points, masses), tangents[:2])
+    _, density = jax.jvp(partial(cumulative, points, masses), (value,), (jnp.ones_like(value),))
     return value, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)

@@ -4,6 +4,8 @@ It is the row's probability over the marginal without that value. All those marg
 the derivatives at the input layers: vectors in a complete row, and matrices in a row with holes.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,13 +15,13 @@ from jax import Array
 from squnitary import _planar
 from squnitary._compiler import backend
 from squnitary._compiler.blocks import by_blocks
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.scaled import log_mass, log_square
+from squnitary._compiler.evidence import Given
+from squnitary._compiler.numbers import log_mass, log_square
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries import inputs, norm
-from squnitary._compiler.queries.cross_terms import blocked_when_left_out
-from squnitary._compiler.queries.program import Components
-from squnitary._compiler.queries.request import Request, to_given
+from squnitary._compiler.queries import inputs
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.likelihood import relative_log_norm
+from squnitary._compiler.queries.request import Request, forks, to_given
 from squnitary.circuit.properties import witnesses
 
 _BLOCK_SIZE = 1 << 24  # entries of the input layers' matrices, over all components
@@ -32,42 +34,44 @@ Masses = tuple[Array, Array]
 @partial(jax.jit, static_argnames="may_have_holes")
 def leave_one_out(components: Components, request: Request, may_have_holes: bool) -> Array:
     """(rows, variables): log p(xᵢ | the other observed values), and NaN at holes."""
+    if components.has_drifted is not None:  # `_gram` lies outside the back end's own branch
+        ratios = partial(leave_one_out, request=request, may_have_holes=may_have_holes)
+        unitary = replace(components, has_drifted=None)
+        return jax.lax.cond(
+            components.has_drifted[0], lambda c: ratios(c.as_free()), ratios, unitary
+        )
     given, is_valid = to_given(components, request)
-    missing = jnp.isnan(given.evidence.values)
-
-    def ratios(has_holes: bool) -> Array:
-        whole, without = _masses(components, given, has_holes)
-        return whole[:, None] - without
-
-    logs = ratios(False)
+    missing = request.missing
+    logs = _ratios(components, given, _complete_rows)
 
     def with_holes() -> Array:
-        by_matrices = ratios(True)
+        ratios = _ratios(components, given, _incomplete_rows)
         for circuit in filter(witnesses, components.circuits):
-            by_matrices = jnp.where(blocked_when_left_out(circuit, missing).T, jnp.nan, by_matrices)
-        return jnp.where(missing.any(0)[:, None], by_matrices, logs)
+            ratios = jnp.where(forks(circuit).blocked_when_left_out(missing), jnp.nan, ratios)
+        return jnp.where(missing.any(1, keepdims=True), ratios, logs)
 
     if may_have_holes:
         logs = jax.lax.cond(missing.any(), with_holes, lambda: logs)
-    return jnp.where(is_valid[:, None] & ~missing.T, logs, jnp.nan)
+    return jnp.where(is_valid[:, None] & ~missing, logs, jnp.nan)
 
 
-def _masses(components: Components, given: Given, has_holes: bool) -> Masses:
-    masses = _incomplete_rows if has_holes else _complete_rows
+def _ratios(
+    components: Components, given: Given, masses: Callable[[Given, Program], Masses]
+) -> Array:
     size = components.count * max(map(inputs.count_entries, components.circuits))
     rows = max(1 << (_BLOCK_SIZE // size).bit_length(), _LEAST_ROWS)
 
     def of_component(part: Given, program: Program) -> Masses:
-        # A single model's Z cancels in the ratio.
-        log_norm = 0 if components.count == 1 else norm.assumed_log_norm(program)
+        log_norm = relative_log_norm(components, program)
         return jax.tree.map(lambda logs: logs - log_norm, masses(part, program))
 
-    return by_blocks(lambda part: components.log_mix(partial(of_component, part)), rows, given)
+    whole, without = by_blocks(lambda p: components.log_mix(partial(of_component, p)), rows, given)
+    return whole[:, None] - without
 
 
 def _complete_rows(given: Given, program: Program) -> Masses:
     """With ψ = gᵀEφ(x) for a variable's input layers, ∫ |ψ|² over that variable is gᵀ EE† ḡ."""
-    root = backend.slopes(program, Given(given.evidence))
+    root = backend.slopes(program, given)
     logs = []
     for stack in inputs.input_stacks(program.circuit):
         slopes = stack.units(root.slopes)

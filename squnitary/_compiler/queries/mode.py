@@ -7,7 +7,8 @@ round tries half as many, and a single change always gains.
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +18,14 @@ from jax import Array
 from squnitary import _planar
 from squnitary._compiler import backend
 from squnitary._compiler.blocks import by_blocks
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.evidence import Evidence, features
-from squnitary._compiler.emit.scaled import log_mass, log_square, log_sum
-from squnitary._compiler.emit.varying import varying_like
+from squnitary._compiler.evidence import Evidence, Given, features
 from squnitary._compiler.lower.nodes import is_one_hot
+from squnitary._compiler.numbers import log_mass, log_square, log_sum
 from squnitary._compiler.program import Slopes
-from squnitary._compiler.queries import inputs, norm
-from squnitary._compiler.queries.inputs import InputStack
-from squnitary._compiler.queries.program import Components, Group
+from squnitary._compiler.queries import inputs
+from squnitary._compiler.queries.components import Components, Group
+from squnitary._compiler.queries.likelihood import relative_log_norm
+from squnitary._jax import varying_like
 from squnitary.bases import Basis, Continuous
 
 # Gains in nats below these are rounding.
@@ -36,10 +36,14 @@ _PEAKS = 3  # of a density on its grid, which are then refined; the grid may mis
 _ZOOM_POINTS = 9  # so each zoom narrows the search four times
 _ZOOMS = {"float32": 4, "float64": 8}
 
+Pair = tuple[Array, Array]
+Stacks = tuple[inputs.InputStack, ...]  # one for each group
 LogDensity = Callable[[Array | None], Array]  # (rows or 1, points), or None for every state
 
 
 class _Point(NamedTuple):
+    """Where each row's climb stands."""
+
     x: Array  # (variables, rows)
     log_mass: Array  # (rows,)
     best: Array  # (variables, rows): each variable's best value, with the others as they are
@@ -47,8 +51,12 @@ class _Point(NamedTuple):
 
 
 @jax.jit
-def ascend(components: Components, rows: tuple[Array, Array]) -> tuple[Array, Array]:
-    """From complete rows and a mask of what may change: the rows climbed, and their log mass."""
+def ascend(components: Components, rows: tuple[Array, Array]) -> Pair:
+    """From complete rows and a mask of what may change: the rows climbed, and their log mass.
+
+    Only the components' Z depend on whether they are unitary. This has no branch for drift,
+    so programs that may have drifted must come as free ones.
+    """
     components, (start, is_free) = jax.lax.stop_gradient((components, rows))
     stacks = [stack for circuit in components.circuits for stack in inputs.input_stacks(circuit)]
     size = components.count * sum(len(stack.variables) * sum(stack.widths) for stack in stacks)
@@ -58,15 +66,14 @@ def ascend(components: Components, rows: tuple[Array, Array]) -> tuple[Array, Ar
     return jnp.where(is_free, x, start), logs
 
 
-def _ascend(components: Components, start: Array, is_free: Array) -> tuple[Array, Array]:
+def _ascend(components: Components, start: Array, is_free: Array) -> Pair:
     variables, rows = start.shape
     negligible = _NEGLIGIBLE[start.dtype.name]
     is_free &= ~jnp.isnan(start).any(0)  # a bad or impossible row has no start
     most_rounds = 1000 + 20 * variables  # only against a cycle of rounding errors
-    logs = [  # of π / Z
-        (components.log_probabilities(group) - group.map(norm.assumed_log_norm))[:, None]
-        for group in components.groups
-    ]
+    log_norm = partial(relative_log_norm, components)
+    # log (π / Z), for each group
+    logs = [(components.log_probabilities(g) - g.map(log_norm))[:, None] for g in components.groups]
 
     def gains(point: _Point) -> Array:
         return jnp.where(is_free & (point.gain > negligible), point.gain, 0)
@@ -84,11 +91,8 @@ def _ascend(components: Components, start: Array, is_free: Array) -> tuple[Array
         # A single change is trusted, since its gain is known more exactly than the total.
         is_accepted = (count <= 1) | (proposal.log_mass > point.log_mass)
         point = jax.tree.map(lambda new, old: jnp.where(is_accepted, new, old), proposal, point)
-        return (
-            number + 1,
-            point,
-            jnp.where(is_accepted, 2 * most_changes.clip(max=variables), count // 2),
-        )
+        most_changes = jnp.where(is_accepted, 2 * most_changes.clip(max=variables), count // 2)
+        return number + 1, point, most_changes
 
     # The first round changes nothing and evaluates the start, so that is compiled only once.
     unevaluated = _Point(start, jnp.zeros(rows, start.dtype), start, jnp.zeros_like(start))
@@ -99,31 +103,27 @@ def _ascend(components: Components, start: Array, is_free: Array) -> tuple[Array
 
 def _evaluate(components: Components, logs: list[Array], x: Array) -> _Point:
     groups = components.groups
-    given = Given(Evidence(x))
-    slopes = [group.map(lambda program: backend.slopes(program, given)) for group in groups]
+    slopes = [g.map(lambda program: backend.slopes(program, Given(Evidence(x)))) for g in groups]
+
+    def improve(stacks: Stacks, places: Array) -> Pair:
+        parts = map(_coefficients, groups, slopes, logs, stacks, places[1:])
+        basis = stacks[0].basis
+        log_density = partial(_log_density, basis, *map(jnp.concatenate, zip(*parts, strict=True)))
+        return _best_value(basis, log_density, x[places[0]])
+
     best = x
     gain = jnp.zeros_like(x)
-    for stacks, (variables, *members) in _variables_by_stacks(components).items():
-
-        def improve(own: tuple[Array, Any], stacks: Any = stacks) -> tuple[Array, Array]:
-            variable, members = own
-            parts = map(_coefficients, groups, slopes, logs, stacks, members)
-            basis = stacks[0].basis
-            log_density = _log_density(basis, *map(jnp.concatenate, zip(*parts, strict=True)))
-            return _best_value(basis, log_density, x[variable])
-
-        values, gains = jax.lax.map(improve, (variables, members))
-        best = best.at[variables].set(values)
-        gain = gain.at[variables].set(gains)
-    terms = [
-        log + log_square(own.value, own.exponent) for log, own in zip(logs, slopes, strict=True)
-    ]
+    for stacks, places in _variables_by_stacks(components).items():
+        values, gains = jax.lax.map(partial(improve, stacks), places)
+        best = best.at[places[:, 0]].set(values)
+        gain = gain.at[places[:, 0]].set(gains)
+    terms = [log + log_square(s.value, s.exponent) for log, s in zip(logs, slopes, strict=True)]
     return _Point(x, log_sum(jnp.concatenate(terms)), best, gain)
 
 
 def _coefficients(
-    group: Group, root: Slopes, log_probabilities: Array, stack: InputStack, member: Array
-) -> tuple[Array, Array]:
+    group: Group, root: Slopes, log_shares: Array, stack: inputs.InputStack, member: Array
+) -> Pair:
     """c (components, size, rows) and log s (components, rows), with p = Σ s |cᵀφ|²."""
     weight, row_exponents = inputs.unit_rows(group.stacked().stacks[stack.number][:, member])
     units = sum(stack.widths)
@@ -132,37 +132,31 @@ def _coefficients(
     exponents = jax.lax.dynamic_slice_in_dim(root.exponents, first, units, 2)
     factors, exponent = inputs.on_one_scale(jnp.abs(slopes), exponents + row_exponents[:, None])
     coefficients = _planar.einsum("cbk,ckm->cmb", slopes * factors, weight)
-    return coefficients, log_probabilities + log_mass(jnp.ones_like(factors[..., 0]), exponent)
+    return coefficients, log_shares + log_mass(jnp.ones_like(factors[..., 0]), exponent)
 
 
-def _variables_by_stacks(components: Components) -> dict[tuple[InputStack, ...], np.ndarray]:
-    """For variables that share a stack in every group: a row of them, and each group's members."""
-    places = [inputs.input_places(circuit) for circuit in components.circuits]
-    columns = defaultdict(list)
+def _variables_by_stacks(components: Components) -> dict[Stacks, np.ndarray]:
+    """For the variables that share a stack in every group: each one, and then its members."""
+    by_group = [inputs.input_places(circuit) for circuit in components.circuits]
+    tables = defaultdict(list)
     for variable in range(components.circuits[0].num_variables):
-        stacks, members = zip(*(own[variable] for own in places), strict=True)
-        columns[stacks].append((variable, *members))
-    return {stacks: np.array(each, np.int32).T for stacks, each in columns.items()}
+        stacks, members = zip(*(places[variable] for places in by_group), strict=True)
+        tables[stacks].append((variable, *members))
+    return {stacks: np.array(table, np.int32) for stacks, table in tables.items()}
 
 
-def _log_density(basis: Basis, coefficients: Array, log_scales: Array) -> LogDensity:
+def _log_density(basis: Basis, coefficients: Array, log_scales: Array, at: Array | None) -> Array:
+    """(rows, points), up to a constant in each row."""
+    amplitudes, exponent = coefficients.mT, 0
+    if at is not None:
+        functions, exponent = features(basis, at)
+        functions = functions.astype(coefficients.dtype)
+        amplitudes = _planar.einsum("cmb,bgm->cbg", coefficients, functions)
     # Relative to the largest scale, so that a small gain is not lost beside a large logarithm.
-    log_scales = (log_scales - log_scales.max(0))[:, :, None]
-
-    def log_density(at: Array | None) -> Array:
-        if at is None:
-            amplitudes = coefficients.mT
-            exponent = 0
-        else:
-            functions, exponent = features(basis, at)
-            functions = functions.astype(coefficients.dtype)
-            amplitudes = _planar.einsum("cmb,bgm->cbg", coefficients, functions)
-        return log_sum(log_square(amplitudes, exponent) + log_scales)
-
-    return log_density
+    return log_sum(log_square(amplitudes, exponent) + (log_scales - log_scales.max(0))[:, :, None])
 
 
-def _best_value(basis: Basis, log_density: LogDensity, current: Array) -> tuple[Array, Array]:
+def _best_value(basis: Basis, log_density: LogDensity, current: Array) -> Pair:
     """For each row, the value of the highest density, and its gain over the current one."""
     if isinstance(basis, Continuous):
         points, logs = _refined_peaks(basis, log_density, current.dtype)
@@ -174,7 +168,7 @@ def _best_value(basis: Basis, log_density: LogDensity, current: Array) -> tuple[
     return _highest(points, logs)[:, 0], logs.max(1) - now[:, 0]
 
 
-def _refined_peaks(basis: Continuous, log_density: LogDensity, dtype: Any) -> tuple[Array, Array]:
+def _refined_peaks(basis: Continuous, log_density: LogDensity, dtype: np.dtype) -> Pair:
     """(rows, points) near the highest local maxima, and their log densities."""
     grid = jnp.asarray(np.union1d(basis.quadrature()[0], basis.edges()), dtype)
     logs = log_density(grid[None])
@@ -183,7 +177,7 @@ def _refined_peaks(basis: Continuous, log_density: LogDensity, dtype: Any) -> tu
     _, peaks = jax.lax.top_k(jnp.where(is_peak, logs, -jnp.inf), _PEAKS)
     fractions = jnp.linspace(0, 1, _ZOOM_POINTS, dtype=dtype)
 
-    def zoom(interval: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Any]:
+    def zoom(interval: Pair, _: None) -> tuple[Pair, Pair]:
         low, high = interval
         points = jnp.minimum(low[..., None] + (high - low)[..., None] * fractions, high[..., None])
         logs = log_density(points.reshape(len(points), -1)).reshape(points.shape)
@@ -198,5 +192,6 @@ def _refined_peaks(basis: Continuous, log_density: LogDensity, dtype: Any) -> tu
 
 
 def _highest(points: Array, logs: Array) -> Array:
+    """The point with the largest logarithm along the last axis, which stays with length 1."""
     index = logs.argmax(-1, keepdims=True)
     return jnp.take_along_axis(jnp.broadcast_to(points, logs.shape), index, -1)

@@ -3,94 +3,123 @@
 A row's draw depends only on the key and the row's number, not on how the batch is divided.
 """
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from squnitary._compiler import backend
 from squnitary._compiler.blocks import by_blocks
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.evidence import Evidence
-from squnitary._compiler.emit.scaled import log_mass, log_sum
+from squnitary._compiler.evidence import Evidence, Given
 from squnitary._compiler.lower.tape import noise_count
-from squnitary._compiler.program import Program
-from squnitary._compiler.queries.marginal import log_marginal_of
-from squnitary._compiler.queries.noise import uniform_noise
-from squnitary._compiler.queries.program import Components
+from squnitary._compiler.numbers import log_mass, log_sum
+from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.likelihood import log_marginal_of
 from squnitary._compiler.queries.request import Request, to_given
 
-_BLOCK_SIZE = 1 << 23  # uniform numbers at a time
+_BLOCK_SIZE = 1 << 24  # uniform numbers at a time
 _BLOCK_ROWS = 64, 8192  # the fewest and the most
+_ROUNDS = 4
+
+
+class Seeds(NamedTuple):
+    """All the randomness of some rows."""
+
+    numbers: Array  # (rows,): their places in the caller's batch
+    key_data: Array  # (1, words)
 
 
 @jax.jit
-def sample(source: tuple[Components, Array], numbers: Array) -> Array:
-    """(rows, variables), for a model with a key, and the rows' numbers."""
-    components, key = jax.lax.stop_gradient(source)
+def sample(components: Components, seeds: Seeds) -> Array:
+    """(rows, variables), as floats. They are NaN if the weights define no distribution."""
+    components = jax.lax.stop_gradient(components)
     variables = components.circuits[0].num_variables
     logs = jnp.concatenate([components.log_probabilities(group) for group in components.groups])
 
     def block(numbers: Array) -> Array:
         values = jnp.full((variables, numbers.shape[0]), jnp.nan, components.real_dtype)
-        given = Given(Evidence(values), jnp.ones((variables, 1), bool))
-        return _draw(components, given, logs[:, None], key, numbers, True)[0]
+        given = components.given(Evidence(values), jnp.ones((variables, 1), bool))
+        part = seeds._replace(numbers=numbers)
+        drawn, log_norm = _draw(components, given, logs[:, None], part, unconditional=True)
+        return jnp.where(jnp.isfinite(log_norm + logs.max())[:, None], drawn, jnp.nan)
 
-    return by_blocks(block, _block_rows(components), numbers)
+    return by_blocks(block, _block_rows(components), seeds.numbers)
 
 
 @jax.jit
-def complete(source: tuple[Components, Array], rows: tuple[Request, Array]) -> tuple[Array, Array]:
+def complete(components: Components, rows: tuple[Request, Seeds]) -> tuple[Array, Array]:
     """(rows, variables) with what was missing drawn, and the log evidence up to a constant."""
-    components, key = jax.lax.stop_gradient(source)
-    request, numbers = rows
+    components = jax.lax.stop_gradient(components)
+    request, seeds = rows
     given, is_valid = to_given(components, jax.lax.stop_gradient(request))
 
     def block(arguments: tuple[Given, Array]) -> tuple[Array, Array]:
-        part, numbers = arguments
-        if components.count == 1:
-            return _draw(components, part, None, key, numbers, False)
-        logs = components.log_terms(lambda program: log_marginal_of(program, part))
-        return _draw(components, part, logs, key, numbers, False)[0], log_sum(logs)
+        evidence, numbers = arguments
+        part = seeds._replace(numbers=numbers)
+        if components.count == 1:  # the draw itself gives the mass of the evidence
+            drawn, logs = _draw(components, evidence, components.log_shares[:, None], part)
+            return drawn, logs + components.log_shares
+        logs = components.log_terms(lambda program: log_marginal_of(program, evidence))
+        return _draw(components, evidence, logs, part)[0], log_sum(logs)
 
-    drawn, log_evidence = by_blocks(block, _block_rows(components), (given, numbers))
+    drawn, log_evidence = by_blocks(block, _block_rows(components), (given, seeds.numbers))
     log_evidence = jnp.where(is_valid, request.with_factor(log_evidence), jnp.nan)
-    drawn = jnp.where((log_evidence > -jnp.inf)[:, None], drawn, jnp.nan)
-    drawn = jnp.where(jnp.isnan(given.evidence.values.T), drawn, request.x)  # x may be more precise
+    drawn = jnp.where(jnp.isfinite(log_evidence)[:, None], drawn, jnp.nan)
+    drawn = jnp.where(request.missing, drawn, request.x)  # x may be more precise
     return jnp.where(is_valid[:, None], drawn, jnp.nan), log_evidence
 
 
+def uniform_noise(seeds: Seeds, count: int, dtype: jnp.dtype) -> Array:
+    """(count, rows), strictly between 0 and 1: a level of 0 would draw a state of any mass.
+
+    JAX's generator would need a key for each row, and XLA takes half a second to compile that on a
+    CPU. This is a Feistel network, which permutes the pairs of a row's number and a place in it.
+    """
+    round_keys = jnp.arange(1, _ROUNDS + 1, dtype=jnp.uint32)
+    for word in seeds.key_data[0].astype(jnp.uint32):
+        round_keys = _mixed(_mixed(round_keys) ^ word)
+    left = jnp.arange(count, dtype=jnp.uint32)[:, None]
+    right = seeds.numbers.astype(jnp.uint32)[None]
+    for round_key in round_keys:
+        left, right = right, left ^ _mixed(right ^ round_key)
+    if jnp.finfo(dtype).bits == 32:
+        return ((right >> 9).astype(dtype) + 0.5) * 2.0**-23
+    return (right.astype(dtype) + ((left >> 12).astype(dtype) + 0.5) * 2.0**-20) * 2.0**-32
+
+
+def _mixed(word: Array) -> Array:
+    """A bijection in which every bit changes every other, with MurmurHash3's multipliers."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
 def _draw(
-    components: Components,
-    given: Given,
-    logs: Array | None,
-    key: Array,
-    numbers: Array,
-    unconditional: bool,
+    components: Components, given: Given, logs: Array, seeds: Seeds, unconditional: bool = False
 ) -> tuple[Array, Array]:
     """Each row from one component, and that one's log mass. The components' odds are exp(logs)."""
     counts = [noise_count(circuit) for circuit in components.circuits]
-    noise = uniform_noise(key, numbers, max(counts) + 1, components.real_dtype)
-    choices = jnp.zeros(numbers.shape, jnp.int32)
-    if logs is not None and components.count > 1:
-        below = jnp.cumsum(jnp.exp(logs - logs.max(0)), 0)
-        # The level is positive, so a component of probability zero is never chosen.
-        choices = (below < noise[-1] * below[-1]).sum(0, dtype=jnp.int32)
-    answer = None
+    noise = uniform_noise(seeds, max(counts) + 1, components.real_dtype)
+    below = jnp.cumsum(jnp.exp(logs - logs.max(0)), 0)
+    # The level is positive, so a component of probability zero is never chosen.
+    choices = (below < noise[-1] * below[-1]).sum(0, dtype=jnp.int32)
+    values = masses = None
     for group, count in zip(components.groups, counts, strict=True):
-        stacked = group.stacked()
-        stacks = tuple(stack.reshape(-1, *stack.shape[2:]) for stack in stacked.stacks)
-        program = Program(stacks, stacked.circuit, stacked.unitary)
+        stacks = tuple(jax.lax.collapse(stack, 0, 2) for stack in group.stacked().stacks)
+        program = replace(group.program, stacks=stacks)  # without a mesh's spare matrices
         drawn = backend.draw(program, given, choices, noise[:count], unconditional=unconditional)
-        own = drawn.values, log_mass(drawn.value, drawn.exponent)
-        if answer is not None:  # the rows of earlier groups have negative choices by now
-            own = tuple(jnp.where(choices >= 0, *pair) for pair in zip(own, answer, strict=True))
-        answer = own
+        mass = log_mass(drawn.value, drawn.exponent)
+        # The rows of earlier groups have negative choices by now.
+        values = drawn.values if values is None else jnp.where(choices >= 0, drawn.values, values)
+        masses = mass if masses is None else jnp.where(choices >= 0, mass, masses)
         choices -= len(group.numbers)
-    assert answer is not None
-    return answer[0].T, answer[1]
+    assert values is not None and masses is not None
+    return values.T, masses
 
 
 def _block_rows(components: Components) -> int:
     noises = max(map(noise_count, components.circuits))
-    fewest, most = _BLOCK_ROWS
-    return min(max(1 << (_BLOCK_SIZE // noises).bit_length() >> 1, fewest), most)
+    return int(np.clip(1 << (_BLOCK_SIZE // noises).bit_length() >> 1, *_BLOCK_ROWS))
