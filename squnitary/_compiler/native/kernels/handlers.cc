@@ -1,7 +1,9 @@
 // The entry points for XLA's foreign function interface.
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <new>
+#include <thread>
 
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
@@ -48,15 +50,38 @@ std::vector<Array> arrays_of(const ffi::RemainingRets& results) {
   return arrays;
 }
 
+// jaxlib is not built with ThreadSanitizer, which therefore cannot see how XLA orders work. Under
+// it, tasks run on threads of their own, and a call follows all calls that have ended. Calls that
+// overlap stay unordered, so races between them are still found.
+#ifdef __SANITIZE_THREAD__
+constexpr bool kWatchesThreads = true;
+#else
+constexpr bool kWatchesThreads = false;
+#endif
+
+void show_order_of_calls(std::memory_order order) {
+  static std::atomic<int> meeting_point = 0;
+  if (kWatchesThreads) {
+    meeting_point.fetch_add(0, order);
+  }
+}
+
 Threads threads_of(ffi::ThreadPool& pool) {
-  return {std::max<Size>(pool.num_threads(), 1),
-          [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+  return {std::max<Size>(pool.num_threads(), 1), [&pool](std::function<void()> work) {
+            if (kWatchesThreads) {
+              std::thread(std::move(work)).detach();
+            } else {
+              pool.Schedule(std::move(work));
+            }
+          }};
 }
 
 template <class Work>
 ffi::Error guarded(const Work& work) {
   try {
+    show_order_of_calls(std::memory_order_acquire);
     work();
+    show_order_of_calls(std::memory_order_release);
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "squnitary's kernels ran out of memory"};
   } catch (const std::exception& error) {
