@@ -12,8 +12,6 @@ ends each run.
 """
 
 import argparse
-import copy
-import dataclasses
 import json
 import os
 import subprocess
@@ -95,12 +93,10 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def with_start(train: Any, validation: Any = None) -> tuple[Any, Any]:
-    """A fitted estimator, and one that holds the mixture from which its training started."""
-    with mock.patch.object(learning, "trained", wraps=learning.trained) as trained:
-        fitted = sq.tables.DensityEstimator().fit(train, validation=validation)
-    start = copy.copy(fitted)
-    start.model_ = dataclasses.replace(fitted.model_, mixture=trained.call_args.args[0])
-    return fitted, start
+    """A fitted estimator, and one that is fitted alike but without the training."""
+    with mock.patch.object(learning, "train", lambda circuit, start, *_: start):
+        start = sq.tables.DensityEstimator().fit(train, validation=validation)
+    return sq.tables.DensityEstimator().fit(train, validation=validation), start
 
 
 def binary(name: str, folder: Path) -> Iterator[Result]:

@@ -1,13 +1,15 @@
 """A table of known distribution, and a table's circuit as a dense tensor."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 
 from squnitary.circuit import Input, Sum
-from squnitary.tables.columns.rules import read_values
-from squnitary.tables.model.conditions import Conditions
-from squnitary.tables.model.evidence import variables
-from squnitary.tables.model.settling import settled
+from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.model import drawing, inquiry
+from squnitary.tables.model.conditions import read_given
+from squnitary.tables.rules.finding import find_schema
 
 TOWNS = np.array(["Oslo", "Rome", "=Bern"])
 
@@ -54,16 +56,30 @@ def sales(n, seed):
     return pd.DataFrame(columns | {name: size == name for name in ("small", "medium", "large")})
 
 
-def completed(columns, holed, rng, given=None):
-    """Values that keep the rules, from proposals that know only each column's own distribution."""
-    conditions = Conditions(columns, given or {})
-    known = conditions.known(len(holed)) if given else read_values(columns, holed)
-    proposed = {}
-    for column in variables(columns):
-        states = rng.choice(column.states, len(holed), p=column.masses)
-        within = [conditions.ranges[column.name]] if column.name in conditions.ranges else []
-        proposed[column.name] = column.draw(states, rng, *within)
-    values, _ = settled(columns, known, proposed, conditions, rng)
+def schema_of(frame, drop=(), bounds=None, **options):
+    return find_schema(infer_columns(frame, {}, drop, bounds), frame, **options)
+
+
+def completed(schema, holed, rng, given=None):
+    """Drawn values, with independent variables in place of a circuit, so that nothing compiles."""
+
+    def complete(mixture, rows, seeds):
+        states = rows.states[:, None].repeat(seeds.shape[1], axis=1)
+        for place, column in enumerate(schema.variables):
+            masses = column.masses * (rows.likelihoods or {}).get(place, np.ones((1, 1)))
+            ends = (masses.cumsum(axis=1) / masses.sum(axis=1, keepdims=True))[:, None, :-1]
+            drawn = np.sum(ends < rng.random((*seeds.shape, 1)), axis=2)
+            states[..., place] = np.where(np.isnan(states[..., place]), drawn, states[..., place])
+        return states
+
+    with mock.patch.object(inquiry, "complete", complete):
+        if given:
+            row = read_given(schema, given)
+            values, _ = drawing.sample(schema, None, row, len(holed), 0, schema.modelled)
+        else:
+            rows = drawing.as_given(schema, schema.read(holed))
+            seeds = rng.integers(2**64, size=len(holed), dtype=np.uint64)
+            values = drawing.completions(schema, None, rows, seeds)
     return pd.DataFrame(values)[holed.columns]
 
 

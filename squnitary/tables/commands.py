@@ -11,21 +11,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from squnitary import tables
 from squnitary.files import replacing
-from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths
-from squnitary.tables.columns.kinds import Categories, Column, Numbers
 from squnitary.tables.columns.names import require_column, with_names
-from squnitary.tables.columns.rules import flags
-from squnitary.tables.files.reading import Options, Sheet, read_sheet
-from squnitary.tables.files.results import Result, suits, with_mark, write_results
+from squnitary.tables.columns.numbers import Numbers
+from squnitary.tables.columns.parsing import Options, Parsed, literal_columns, parse
+from squnitary.tables.files.reading import Sheet, read_sheet
+from squnitary.tables.files.results import Result, with_mark, write_results
 from squnitary.tables.files.writing import write_table, write_text
-from squnitary.tables.model.conditions import modelled
-from squnitary.tables.model.evidence import MAX_CELLS
-from squnitary.tables.notes import TableWarning, note
+from squnitary.tables.notes import MAX_CELLS, TableWarning, note
+from squnitary.tables.rules.schema import Schema
 
 if TYPE_CHECKING:
     from squnitary.tables.model.table import TableModel
@@ -47,9 +44,11 @@ def run(name: str, arguments: Namespace) -> None:
 def fit(arguments: Namespace) -> None:
     """Learn a table, and write its model."""
     types = dict(_split_assignment(text, "--type", []) for text in arguments.type)
-    categorical = [name for name, kind in types.items() if kind == "categorical"]
     options = _reading_options(arguments, None)
-    sheet = read_sheet(arguments.table, options, literal=[*arguments.drop, *categorical])
+    sheet = read_sheet(arguments.table, options, literal_columns(types, arguments.drop))
+    table = Parsed(sheet.values, sheet.styles)
+    if sheet.arrow is not None:
+        table = parse(sheet.values, options, literal=literal_columns(types, arguments.drop))
     names = list(sheet.cells.columns)
     bounds = _bounds(arguments.bounds, names)
     at_most = [_split_assignment(text, "--at-most", names) for text in arguments.at_most]
@@ -58,7 +57,7 @@ def fit(arguments: Namespace) -> None:
 
         arguments.prepare_jax()
         model = fit_table(
-            sheet.values,
+            table,
             types=types,
             drop=arguments.drop,
             bounds=bounds,
@@ -71,18 +70,16 @@ def fit(arguments: Namespace) -> None:
             seed=arguments.seed,
             progress=not arguments.quiet,
         )
-        styled = [c.name for c in model.columns if suits(sheet.styles.get(c.name), c)]
-        styles = {name: sheet.styles[name] for name in styled}
-        dataclasses.replace(model, missing=options.missing, styles=styles).save(temporary)
+        dataclasses.replace(model, missing=options.missing).save(temporary)
 
 
 def score(arguments: Namespace) -> None:
     """Write the table with a column of log probabilities."""
     model = _load_model(arguments)
-    sheet = _read_table(arguments, model, arguments.table)
-    scores = pd.DataFrame({"log_prob": model.log_prob(sheet.values).round(5)}, sheet.cells.index)
+    sheet, reader = _read_table(arguments, model, arguments.table)
+    scores = pd.DataFrame({"log_prob": reader.log_prob(sheet.values).round(5)}, sheet.cells.index)
     if arguments.explain:
-        surprises = model.explain(sheet.values).dropna(axis=1, how="all")
+        surprises = reader.explain(sheet.values).dropna(axis=1, how="all")
         strangest = surprises.dropna(how="all").idxmax(axis=1) if surprises.size else None
         scores = scores.assign(strangest=strangest).join(surprises.round(2).add_suffix("_surprise"))
     results = [Result(sheet.values, scores)]
@@ -92,25 +89,24 @@ def score(arguments: Namespace) -> None:
 def impute(arguments: Namespace) -> None:
     """Write the table with its holes filled: once, or once for each draw."""
     model = _load_model(arguments)
-    sheet = _read_table(arguments, model, arguments.table)
+    sheet, reader = _read_table(arguments, model, arguments.table)
     count = arguments.draws or 1
     most = max(1, min(MAX_DRAWS, MAX_CELLS // max(sheet.cells.size, 1)))
     if count > most:
         raise ValueError(f"--draws can be at most {most:,} for a table of this size.")
     added = pd.DataFrame(index=sheet.cells.index)
     if arguments.intervals is not None:
-        added = model.intervals(sheet.values, arguments.intervals)
+        added = reader.intervals(sheet.values, arguments.intervals)
     method = "median" if arguments.median else "mean"
     if arguments.draws:
         method = "draw"
     # The draw's number goes in the low bits, so that no two --seed values share a draw.
     seeds = [arguments.seed << 32 | draw for draw in range(count)]
-    completions = [model.impute(sheet.values, method, seed) for seed in seeds]
+    completions = [reader.impute(sheet.values, method, seed) for seed in seeds]
     remaining = with_names(completions[0], [column.name for column in model.columns])
+    blanks = Schema(model.columns, model.rules).blanks
     for name in remaining.columns[remaining.isna().any()]:
-        reason = (
-            "does not apply to some rows" if name in flags(model.columns) else "is not modelled"
-        )
+        reason = "does not apply to some rows" if name in blanks else "is not modelled"
         note(f"Column {name!r} {reason}, so its holes are left there.")
     results = [
         Result(values, added.assign(draw=number) if count > 1 else added)
@@ -159,8 +155,8 @@ def _write_report(arguments: Namespace, model: "TableModel", drawn: pd.DataFrame
         raise ValueError(f"The name of a report ends in one of {', '.join(report.SUFFIXES)}.")
     real = model.tallies
     if arguments.real:
-        table = _read_table(arguments, model, arguments.real).values
-        table = with_names(table, list(drawn.columns))
+        sheet, reader = _read_table(arguments, model, arguments.real)
+        table = reader._parsed(sheet.values).values
         for column in shown_columns(model.columns):
             require_column(column.name, list(table.columns))
         real = tally(model.columns, table)
@@ -180,19 +176,13 @@ def _load_model(arguments: Namespace) -> "TableModel":
     return tables.load(arguments.model)
 
 
-def _read_table(arguments: Namespace, model: "TableModel", path: str) -> Sheet:
-    parsed = [column.name for column in model.columns if _holds_values(column)]
-    return read_sheet(path, _reading_options(arguments, model.missing), only=parsed)
-
-
-def _holds_values(column: Column) -> bool:
-    """Whether training read the column as numbers, dates or truth values, and not as text."""
-    if not isinstance(column, Categories):
-        return isinstance(column, Numbers)
-    if column.kind == "categorical":
-        return all(str(label).isdecimal() for label in column.labels)
-    labels = pd.Series(column.labels)
-    return any(not np.isnan(read(labels)).any() for read in (as_numbers, as_seconds, as_truths))
+def _read_table(arguments: Namespace, model: "TableModel", path: str) -> tuple[Sheet, "TableModel"]:
+    """The table, and the model for its values: those of a CSV file must not be parsed again."""
+    options = _reading_options(arguments, model.missing)
+    sheet = read_sheet(path, options, columns=model.columns, styles=model.styles)
+    if sheet.arrow is not None:
+        return sheet, dataclasses.replace(model, missing=options.missing)
+    return sheet, dataclasses.replace(model, missing=(), styles={})
 
 
 def _reading_options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
@@ -236,7 +226,7 @@ def _conditions(model: "TableModel", texts: list[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for text in texts:
         name, value = _split_assignment(text, "--given", names)
-        is_ordered = isinstance(modelled(model.columns, name), Numbers)
+        is_ordered = isinstance(Schema(model.columns).column(name), Numbers)
         if name not in given:
             # A label may hold two dots of its own.
             given[name] = _split_range(value) if is_ordered and ".." in value else value or None

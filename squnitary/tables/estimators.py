@@ -1,13 +1,13 @@
 """The scikit-learn interface."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
+from sklearn import get_config
 from sklearn.base import (
     BaseEstimator,
     DensityMixin,
@@ -17,13 +17,13 @@ from sklearn.base import (
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from squnitary.tables.columns.cells import as_numbers, distinct, label
 from squnitary.tables.columns.filling import filled
-from squnitary.tables.columns.kinds import AMOUNTS, Column, Numbers
-from squnitary.tables.columns.names import matching_names, with_names, with_text_names
-from squnitary.tables.files.parquet import as_pandas, filled_frame, is_frame
+from squnitary.tables.columns.names import with_names, with_text_names
+from squnitary.tables.files.parquet import as_library, as_pandas, filled_frame, in_columns, is_frame
 from squnitary.tables.model.learning import fit_table
 from squnitary.tables.model.table import TableModel
+
+_EMPTY = -9999.0  # stands in for the cells of a column that was empty in training
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -164,36 +164,50 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
     """Fills each hole from its exact distribution given the rest of its row.
 
     A data frame comes back as one of its library, and an array as an array. So that a pipeline can
-    go on, numbers get no holes even where the model has no value: a column that does not apply
-    gets its median in training, and one that was empty then gets that of its cells in X, or 0.
+    go on, numbers get no holes even where the model has no value. Where a column does not apply
+    it gets −1, or nines far below its range if it has negative numbers, and the model reads that as
+    the hole it was. A column that was empty in training gets −9999.
+
+    A row's result does not depend on the other rows of X. To that end the estimator, unlike its
+    `model_`, remembers the real labels of the columns that have pseudonyms.
 
     Args:
         method: "mean" or "median", which give a category its likeliest label, or "draw".
-            Draws depend on `random_state`, and on the cells and the index of the rows.
+            Draws depend on `random_state`, and on the row's cells and its index in pandas.
 
     The other arguments and `model_` are those of `DensityEstimator`.
     """
 
     method: Literal["mean", "median", "draw"] = "mean"
 
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
+        """Learn the table, as `DensityEstimator.fit` does."""
+        super().fit(X, y, validation=validation)
+        frame = self._as_frame(X)
+        hidden = [column.name for column in self.model_.columns if getattr(column, "salt", None)]
+        self._labels = {name: frame.loc[:, name].dropna().drop_duplicates() for name in hidden}
+        return self
+
     def transform(self, X: Any) -> Any:
         """X with its holes filled, and its columns in the order of training.
+
+        A column that is not modelled and that X lacks comes back empty.
 
         Raises:
             ValueError: X lacks a modelled column, or a cell is of the wrong kind.
         """
         check_is_fitted(self)
         if not is_frame(X):
-            return self._filled(X).to_numpy()
-        result = filled_frame(X, self._filled)
-        if not hasattr(self, "feature_names_in_"):
-            return result
-        # Later steps of a pipeline go by position.
-        if isinstance(result, pd.DataFrame):
-            return with_names(result, self._names).reindex(columns=self.get_feature_names_out())
-        frame = nw.from_native(result, eager_only=True)
-        frame = frame.rename(matching_names(frame.columns, self._names))
-        return frame.select([name for name in self._names if name in frame.columns]).to_native()
+            return self._filled(X, False).to_numpy()
+        if hasattr(self, "feature_names_in_"):
+            # Later steps of a pipeline go by position.
+            needed = [c.name for c in self.model_._schema.modelled.values() if c.kind != "constant"]
+            X = in_columns(X, self._names, [*needed, *self.model_._schema.blanks])
+        result = filled_frame(X, partial(self._filled, has_index=isinstance(X, pd.DataFrame)))
+        # scikit-learn would convert another library's frame by way of one array of objects.
+        output = getattr(self, "_sklearn_output_config", {}).get("transform")
+        output = output or get_config()["transform_output"]
+        return result if output == "default" else as_library(result, output)
 
     def intervals(self, X: Any, level: float = 0.9) -> pd.DataFrame:
         """Central intervals of probability `level` for the holes: see `TableModel.intervals`."""
@@ -201,15 +215,16 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         frame = self._as_frame(X)
         return self.model_.intervals(frame, level)
 
-    def _filled(self, X: Any) -> pd.DataFrame:
+    def _filled(self, X: Any, has_index: bool) -> pd.DataFrame:
         frame = self._as_frame(X)
-        seed = _seed(self.random_state)
-        if self.method == "draw":
-            seed = _seed_for_rows(seed, frame)
-        result = self.model_.impute(frame, self.method, seed)
-        for column in self.model_.columns:
-            if column.name in result.columns and column.kind in ("empty", *AMOUNTS):
-                result[column.name] = _with_stand_ins(column, result.loc[:, column.name])
+        model = self.model_
+        result = model._filled(
+            frame, self.method, _seed(self.random_state), has_index, self._labels
+        )
+        stand_ins = {column.name: _EMPTY for column in model.columns if column.kind == "empty"}
+        stand_ins |= {name: model._schema.modelled[name].stand_in for name in model._schema.blanks}
+        for name in stand_ins.keys() & set(result.columns):
+            result[name] = _with_stand_in(result.loc[:, name], stand_ins[name])
         return result.set_axis(X.columns, axis=1) if is_frame(X) else result
 
 
@@ -219,28 +234,14 @@ def _seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
-def _seed_for_rows(seed: int, frame: pd.DataFrame) -> int:
-    """With one seed for all tables, rows that come one to a call would share their quantiles."""
-    digest = hashlib.sha256(repr((seed, frame.index.tolist())).encode())
-    for name in sorted(frame.columns):
-        codes, values = distinct(frame.loc[:, name])
-        digest.update(codes.astype("<i8").tobytes())
-        digest.update(repr([label(value) for value in values]).encode())
-    return int.from_bytes(digest.digest()[:8])
-
-
-def _with_stand_ins(column: Column, cells: pd.Series) -> pd.Series:
-    """The cells, with a median in the holes for which the model has no value."""
+def _with_stand_in(cells: pd.Series, stand_in: float | None) -> pd.Series:
+    """The cells, with a number in the holes for which the model has no value."""
     holes = cells.isna().to_numpy()
-    if not holes.any():
+    if stand_in is None or cells.dtype.kind in "Mm":
         return cells
-    numbers = as_numbers(cells)[~holes]
-    if isinstance(column, Numbers):
-        numbers = column.rounded(column.cdf.inverse(np.array([0.5])), *column.limits())
-    if np.isnan(numbers).any():
-        return cells
-    median = np.quantile(numbers, 0.5, method="lower") if len(numbers) else 0.0
-    return filled(cells, holes, pd.Series(np.full(holes.sum(), median)), ordered=True)
+    if cells.dtype.kind in "bu":  # which cannot be negative
+        cells = cells.astype("Int64") if holes.any() else cells
+    return filled(cells, holes, pd.Series(np.full(holes.sum(), stand_in)))
 
 
 def _without_nullable_type(cells: pd.Series) -> pd.Series:

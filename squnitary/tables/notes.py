@@ -7,6 +7,7 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
+MAX_CELLS = 100_000_000  # drawn at once
 _SHOWN_CHARACTERS = 40
 _SHOWN_NAMES = 12
 

@@ -9,11 +9,11 @@ import pandas as pd
 from sklearn.base import OutlierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from squnitary.tables.columns.kinds import Numbers
+from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.estimators import _seed, _TableEstimator
 from squnitary.tables.fitting.learning import learn_core
-from squnitary.tables.model.evidence import Evidence
 from squnitary.tables.model.table import TableModel
+from squnitary.tables.rules.schema import Evidence
 
 _LEAST_TAIL = 1e-16  # a level cannot come nearer to 1
 _LEAST_SPREAD = 0.5  # nats, for a table in which most rows are the same
@@ -49,7 +49,9 @@ class OutlierDetector(OutlierMixin, _TableEstimator):
                 f"contamination must be above 0 and at most 0.5, not {self.contamination!r}."
             )
         super().fit(X, y, validation=validation)
-        rows = Evidence.of_rows(self.model_.columns, self._as_frame(X))
+        schema = self.model_._schema
+        known = schema.known(schema.read(self.model_._parsed(self._as_frame(X)).values))
+        rows = Evidence(schema.states(known), schema.evidence(known).log_factor)
         core = learn_core(self.model_.variables, rows, self.width, _seed(self.random_state))
         self._core = replace(self.model_, mixture=core)
         self._hole_scores = self._usual_scores()

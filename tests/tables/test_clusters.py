@@ -15,15 +15,16 @@ from squnitary.tables.fitting.divisions import dependent_rows
 from squnitary.tables.fitting.frequencies import Counts, prior_strength, smoothed
 from squnitary.tables.fitting.scales import cuts_on
 from squnitary.tables.fitting.start import as_mixture, independent, next_clusters
-from squnitary.tables.model.evidence import Evidence
 from squnitary.tables.model.fits import Fits
+from squnitary.tables.rules.schema import Schema
 
 EDGES = ndtri(np.linspace(0, 1, 25))
 
 
 def sampler(frame, scale="values"):
     columns = [infer_columns(frame[[name]], {}, ())[0] for name in frame]  # so without any rule
-    states = Evidence.of_rows(columns, frame).states
+    schema = Schema(tuple(columns))
+    states = schema.states(schema.read(frame))
     masses = [column.masses for column in columns]
     return Sampler(states, masses, cuts_on(scale, columns), np.random.default_rng(0))
 

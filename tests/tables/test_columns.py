@@ -6,10 +6,9 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pytest
-from msgspec.structs import replace
 
 from squnitary.tables.columns.filling import filled
-from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.columns.inference import infer_columns, with_most_states
 from squnitary.tables.columns.names import matching_names
 from squnitary.tables.notes import TableWarning
 
@@ -87,7 +86,8 @@ NAMES = [
         ("x", [f"+44207946{n:04}" for n in PEOPLE]),
         ("x", [str(uuid.UUID(int=int(n))) for n in PEOPLE]),
         ("x", [f"P{n:05}" for n in PEOPLE]),
-        ("x", [NAMES[n] for n in PEOPLE]),
+        ("x", [f"{NAMES[n]} <someone{n}@example.com>" for n in PEOPLE]),
+        ("tel", 4353780468 + 1001 * PEOPLE),
         ("x", 4 * 10**17 + 1001 * PEOPLE),
         ("name", [NAMES[n % 8] for n in PEOPLE]),
         ("Surname", [NAMES[n % 8][-2:] for n in PEOPLE]),
@@ -125,13 +125,55 @@ def test_other_columns_of_many_values_are_no_keys(name, values, kind):
     assert column(values, name).kind == kind
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("x", [NAMES[n] for n in PEOPLE]),
+        ("x", [NAMES[n % 6].upper() for n in PEOPLE]),
+        ("x", [f"{NAMES[n % 6][:3]} van der {NAMES[n % 6][-2:]}" for n in PEOPLE]),
+        ("approved_by", [NAMES[n % 4].lower() for n in PEOPLE]),
+        ("x", [NAMES[n].replace(" ", "").lower() for n in PEOPLE]),
+        ("x", [f"{n % 9} Mill Road" for n in PEOPLE]),
+        ("x", [f"東京 太郎{chr(0x4E00 + n)}" for n in PEOPLE]),
+        ("x", 4353780468 + 1001 * PEOPLE),
+        ("category", ["someone@example.com", "open", "closed", "late"] * 9),
+    ],
+)
+def test_labels_that_may_be_personal_get_pseudonyms(name, values):
+    hidden = column(values, name)
+    cells = pd.Series(values)
+    stored = msgspec.json.encode(hidden).decode() + hidden.describe()
+    assert hidden.kind == "categorical" and not any(str(value) in stored for value in values)
+    positions = hidden.parse(cells)
+    drawn = hidden.decode(positions)
+    assert not set(drawn) & set(values) and drawn.nunique() == cells.nunique()
+    np.testing.assert_array_equal(hidden.parse(drawn), positions)
+    assert hidden.decode(positions, cells).tolist() == list(values)
+    assert set(column(values, name, "categorical").labels) == set(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("job_title", [f"Sales Manager{'s' * n}" for n in PEOPLE]),
+        ("native-country", [f"Land {n}" for n in PEOPLE]),
+        ("cut", ["Fair", "Good", "Very Good", "Ideal"] * 9),
+        ("x", [f"{chr(65 + n % 26)}{n // 26}" for n in PEOPLE]),
+        ("x", [f"Store {n}" for n in PEOPLE]),
+        ("Major_code", 1100 + 7 * np.arange(100) ** 2),
+    ],
+)
+def test_harmless_labels_are_kept(name, values):
+    assert set(column(values, name).labels) == set(values)
+
+
 def test_what_belongs_to_a_person_reveals_the_key_and_is_not_learned_by_heart():
     rng = np.random.default_rng(0)
     born = pd.to_datetime(rng.integers(15_000, size=40), unit="D")[PEOPLE]
     frame = pd.DataFrame({"who": PEOPLE, "born": born, "alias": 99 - PEOPLE})
     who, day, alias = infer_columns(frame.astype({"who": "category", "alias": "category"}), {}, ())
     assert who.kind == alias.kind == "identifier"
-    drawn = day.decode(day.draw(rng.choice(day.states, 2000, p=day.masses), rng))
+    drawn = day.decode(day.draw(rng.choice(day.states, 2000, p=day.masses), rng.random(2000)))
     assert drawn.isin(born).mean() < 0.02
 
 
@@ -183,8 +225,7 @@ def test_labels_that_look_alike_stay_apart_with_a_note(slip):
 def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     labels = [f"c{i}" for i in range(100)]
     fitted = column(np.repeat(labels, np.arange(1, 101)))
-    assert fitted.states == 100
-    fitted = replace(fitted, most_states=64)
+    assert with_most_states([fitted])[0].states == 100
     with pytest.warns(TableWarning, match="'other' was not seen"):
         state, log_factor = fitted.encode(
             fitted.read(pd.Series([*labels, "other", None], name="x"))
@@ -194,7 +235,7 @@ def test_rare_labels_share_a_state_and_leave_room_for_new_ones():
     assert log_factor[-1] == 0
     per_state = np.bincount(state[:100].astype(int), np.exp(log_factor[:100]))
     np.testing.assert_allclose(per_state + np.exp(log_factor[100]), 1)
-    drawn = fitted.draw(np.full(5000, 63.0), np.random.default_rng(0))
+    drawn = fitted.draw(np.full(5000, 63.0), np.random.default_rng(0).random(5000))
     assert set(fitted.decode(drawn)) == set(labels[:37])
 
 

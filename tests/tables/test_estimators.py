@@ -78,21 +78,32 @@ def test_outliers_that_could_make_a_cluster_of_their_own_are_found():
     assert np.mean(scores[:32, None] < scores[32:]) > 0.95
 
 
+@pytest.mark.parametrize("stuck", [500.0, 35.0, -40.0])
+def test_a_far_value_is_an_outlier_however_often_it_repeats(twins, stuck):
+    table = twins.assign(
+        x=np.where(twins.index < 12, stuck, 20 + twins.x), twin=twins.twin[::-1].to_numpy()
+    )
+    assert (OutlierDetector().fit(table).predict(table)[:12] == -1).all()
+
+
 def test_an_empty_column_does_not_break_a_pipeline(twins):
     table = twins.assign(unused=np.nan, comment=None)
     for X in (table, table.to_numpy(float)):
         pipeline = make_pipeline(Imputer(epochs=0), LinearRegression()).fit(X, twins.x)
         assert pipeline.score(X, twins.x) > 0.99
-        assert not np.asarray(pipeline[0].transform(X))[:, 2:].any()
+        assert (np.asarray(pipeline[0].transform(X))[:, 2:] == -9999).all()
 
 
-def test_numbers_without_a_value_in_the_model_get_a_median(twins):
+def test_numbers_without_a_value_in_the_model_get_one_that_cannot_pass_for_data(twins):
     is_open = twins.index % 3 == 0
     table = twins.assign(late=np.nan, status=np.where(is_open, "open", "paid"))
     table["twin"] = table.twin.mask(is_open) + 50
     imputer = Imputer(epochs=0).fit(table)
     result = imputer.transform(table[:3].assign(late=[70, None, 80]))
-    assert 70 <= result.late[1] <= 80 and result.twin[0] == pytest.approx(50, abs=0.3)
+    assert result.late.tolist() == [70, -9999, 80] and result.twin[0] == -1
+    np.testing.assert_array_equal(
+        imputer.model_.log_prob(result), imputer.model_.log_prob(table[:3])
+    )
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
@@ -105,6 +116,10 @@ def test_any_librarys_frame_comes_back_in_the_order_of_training(twins, library):
     found = pa.table(result).to_pydict()
     assert list(found) == list(columns) and found["id"] == [2**62, 2**62 + 1]
     assert found["self"] == [pytest.approx(1, abs=0.4), 0.25]
+    without_key = imputer.transform(library({"y": [1.0, 0.5], "self": [None, 0.25]}))
+    assert pa.table(without_key).column_names == list(imputer.get_feature_names_out())
+    as_pandas = imputer.set_output(transform="pandas").transform(holed)
+    assert [dtype.kind for dtype in as_pandas.dtypes] == ["i", "f", "f"]
 
 
 def test_rows_that_come_one_to_a_call_get_their_own_randomness(twins):

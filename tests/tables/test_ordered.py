@@ -6,7 +6,8 @@ import pytest
 
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.model.marginals import Histogram, best_guess, describe_numbers
+from squnitary.tables.columns.styles import iso_style
+from squnitary.tables.model.marginals import Histogram
 
 N = 600
 
@@ -21,16 +22,16 @@ def fitted(values, kind=None, bounds=None):
     return infer_columns(frame, {"x": kind} if kind else {}, (), {"x": bounds} if bounds else {})[0]
 
 
-def draws(column, *condition):
+def draws(column, condition=None):
     """From the column's own distribution."""
     rng = np.random.default_rng(1)
     states = rng.choice(column.states, 20_000, p=column.masses)
-    return column.decode(column.draw(states, rng, *condition))
+    return column.decode(column.draw(states, rng.random(20_000), condition and np.array(condition)))
 
 
 def guess(column, probs=None):
     probs = column.masses if probs is None else probs
-    return column.decode(best_guess(column, np.atleast_2d(probs), "mean"))
+    return column.decode(Histogram(column, np.atleast_2d(probs)).guess("mean"))
 
 
 def office_hours(rng):
@@ -51,7 +52,7 @@ def office_hours(rng):
 )
 def test_new_values_keep_the_step(rng, step, origin, dtype):
     column = fitted((origin + step * rng.lognormal(3, 1, N).round()).astype(dtype))
-    ends = Histogram(column, column.masses[None]).interval(0.9)
+    ends = Histogram(column, column.masses[None]).certainty(0.9)
     for values in (draws(column).to_numpy(), guess(column).to_numpy(), np.ravel(ends)):
         np.testing.assert_array_equal(values, values.round(2))
         steps = (values - origin) / step
@@ -75,7 +76,7 @@ def test_no_step_is_made_up(rng):
 def test_a_rounded_interval_holds_the_draws_that_it_claims(rng):
     column = fitted(5 * rng.normal(20, 4, 100).round())
     histogram = Histogram(column, column.masses[None])
-    low, high = histogram.interval(0.8)
+    low, high = histogram.certainty(0.8).T
     inside = draws(column).between(low[0], high[0]).mean()
     assert inside == pytest.approx(histogram.mass(low, high)[0], abs=0.015)
     assert inside == pytest.approx(0.8, abs=0.04)
@@ -99,7 +100,7 @@ def test_weekdays_keep_their_shares(rng, weekend, has_clock):
 
 def test_each_bin_of_dates_with_a_weekly_pattern_sums_to_one(rng):
     column = fitted(np.busday_offset("2024-01-01", rng.integers(250, size=N)))
-    assert len(column.cycle.closed) == 2
+    assert len(column.cdf.cycle.closed) == 2
     states, log_factor = column.encode(np.arange(10_000.0, 30_000))
     assert np.isfinite(log_factor).all()
     np.testing.assert_allclose(np.bincount(states.astype(int), np.exp(log_factor)), 1, atol=1e-3)
@@ -192,7 +193,7 @@ def test_new_times_have_the_offset_and_the_hours_of_their_column(rng, written, p
     column = fitted(cells)
     new = pd.concat([guess(column), draws(column)[: N - 2]])
     holes = np.arange(N) > 0
-    texts = filled(cells.mask(holes), holes, new, ordered=True)
+    texts = filled(cells.mask(holes), holes, new, iso_style(cells))
     assert texts.str.fullmatch(pattern)[1]
     assert texts.str.fullmatch(pattern).mean() > 0.995
 
@@ -216,7 +217,7 @@ def test_the_density_of_times_with_a_daily_pattern_sums_to_one(rng):
     density = np.exp(column.cdf.log_density(hours)).reshape(-1, 24)
     assert 3600 * density.sum() == pytest.approx(1, abs=1e-3)
     assert density[:, 9:17].sum() > 0.999 * density.sum()
-    assert fitted(pd.to_datetime(rng.integers(10**8, size=N), unit="s")).cycle is None
+    assert fitted(pd.to_datetime(rng.integers(10**8, size=N), unit="s")).cdf.cycle is None
 
 
 @pytest.mark.parametrize(("written", "kind"), [("%Y%m%d", "date"), ("%Y%m%d%H%M%S", "time")])
@@ -225,6 +226,30 @@ def test_compact_dates_come_back_as_compact_dates(rng, written, kind, dtype):
     column = fitted(office_hours(rng).dt.strftime(written).astype(dtype))
     assert column.kind == kind
     assert set(pd.to_datetime(draws(column).astype(str), format=written).dt.year) == {2024}
+
+
+@pytest.mark.parametrize("frequency", ["MS", "ME", "QS", "QE", "YS"])
+@pytest.mark.parametrize("repeats", [1, 9])
+def test_months_quarters_and_years_keep_their_day(frequency, repeats):
+    days = pd.date_range("1990", periods=40, freq=frequency)
+    column = fitted(days.repeat(repeats))
+    assert set(draws(column)) == set(days) and guess(column)[0] in days
+
+
+def test_months_that_are_written_as_integers_stay_months(rng):
+    months = 100 * rng.integers(2019, 2024, 90) + rng.integers(1, 13, 90)
+    column = fitted(months)
+    for values in (draws(column), guess(column, np.eye(column.states))):
+        assert (values % 100).between(1, 12).all() and values.between(201901, 202312).all()
+
+
+def test_no_value_is_made_up_in_a_column_that_has_shown_them_all(rng):
+    codes = [200, 201, 301, 404, 500, 503]
+    column = fitted(rng.choice(codes, 200, p=[0.4, 0.02, 0.1, 0.3, 0.15, 0.03]))
+    assert set(draws(column)) == set(codes) and guess(column)[0] in codes
+    sizes = rng.choice([1.5, 2.0, 3.7, 8.0], 200)
+    assert set(draws(fitted(sizes))) == set(sizes)
+    assert guess(fitted(sizes))[0] == pytest.approx(sizes.mean(), abs=0.06)
 
 
 def test_other_integers_of_eight_digits_are_no_dates(rng):
@@ -252,7 +277,7 @@ def test_a_sentinel_is_a_value_of_its_own(rng, sentinels):
     assert guess(column)[0] == pytest.approx(ages.mean(), abs=1)
     likely = 0.4 * column.masses + 0.6 * (np.arange(column.states) == own_state)
     assert guess(column, likely)[0] == sentinels[0]
-    answer = describe_numbers(Histogram(column, column.masses[None]))
+    answer = Histogram(column, column.masses[None]).describe()
     assert answer["sd"] == pytest.approx(ages.std(), abs=1)
     assert answer[f"P({sentinels[0]})"] == pytest.approx(frequency)
 
@@ -263,17 +288,17 @@ def test_the_last_day_of_time_is_a_sentinel_even_once(rng, never):
     column = fitted([*office_hours(rng).dt.strftime(written), never])
     assert set(draws(column).dt.year) == {2024, 9999}
     assert guess(column)[0].year == 2024
-    assert column.sentinel_texts() == [never.replace("T", " ")]
+    assert column.texts(column.cdf.sentinel_values) == [never.replace("T", " ")]
 
 
 def test_outliers_and_zeros_are_no_sentinels(rng):
-    assert not fitted(np.r_[rng.normal(size=N), 1234.5]).sentinels
-    assert not fitted(np.r_[rng.integers(1000, 1100, N), [0] * 50]).sentinels
+    assert not fitted(np.r_[rng.normal(size=N), 1234.5]).cdf.sentinels
+    assert not fitted(np.r_[rng.integers(1000, 1100, N), [0] * 50]).cdf.sentinels
 
 
 def test_a_well_known_sentinel_stands_out_among_few_values():
-    assert fitted([1, 2, 999] * 20).sentinel_texts() == ["999"]
-    assert not fitted([1, 2, 100] * 20).sentinels
+    assert fitted([1, 2, 999] * 20).cdf.sentinel_values.tolist() == [999]
+    assert not fitted([1, 2, 100] * 20).cdf.sentinels
 
 
 @pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])

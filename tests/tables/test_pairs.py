@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from table_oracles import completed
+from table_oracles import completed, schema_of
 
-from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.columns.pairs import links
+from squnitary.tables.rules.residuals import Residual
 
 N = 500
 
@@ -28,16 +27,16 @@ def as_dates(days):
     return days.apply(lambda column: pd.to_datetime(column, unit="D"))
 
 
-def gaps(columns):
-    return {column.gap_of for column in columns if getattr(column, "gap_of", None)}
+def gaps(schema):
+    return {(*rule.inputs, rule.target) for rule in schema.of_kind(Residual)}
 
 
 @pytest.mark.parametrize("dates", [False, True])
 def test_a_chain_is_found_and_kept_whichever_cells_are_missing(chain, rng, dates):
-    columns = infer_columns(as_dates(chain) if dates else chain, {}, ())
-    assert gaps(columns) == {("a", "b"), ("b", "c")}
+    schema = schema_of(as_dates(chain) if dates else chain)
+    assert gaps(schema) == {("a", "b"), ("b", "c")}
     holed = chain.mask(rng.random(chain.shape) < 0.5)
-    result = completed(columns, as_dates(holed) if dates else holed, rng)
+    result = completed(schema, as_dates(holed) if dates else holed, rng)
     pd.testing.assert_frame_equal(result.where(holed.notna()), holed)
     assert (result.a <= result.b).all()
     assert (result.b <= result.c).all()
@@ -49,55 +48,55 @@ def test_a_chain_is_found_and_kept_whichever_cells_are_missing(chain, rng, dates
 @pytest.mark.parametrize("shift", [-3000, 400, 3000])
 def test_a_chain_keeps_its_gaps_beyond_the_training_range(chain, rng, dates, shift):
     as_cells = as_dates if dates else pd.DataFrame
-    columns = infer_columns(as_cells(chain + 5000), {}, ())
+    schema = schema_of(as_cells(chain + 5000))
     for given in chain:
         holed = (chain + 5000 + shift)[[given]].reindex(columns=chain.columns)
         # Near their own greatest values, numbers are still held back by it.
         holed = holed if dates else holed[(holed[given] - 6000).abs() > 20]
-        result = completed(columns, as_cells(holed), rng)
+        result = completed(schema, as_cells(holed), rng)
         assert (result.b - result.a).between(1, 14).all()
         assert (result.c - result.b).between(0, 3).all()
         assert (result.b - result.a).mean() == pytest.approx(7.5, abs=0.7)
 
 
 def test_a_declared_bound_holds_beside_a_later_date(chain, rng):
-    columns = infer_columns(as_dates(chain), {}, (), {"b": (None, "1973-01-01")})
+    schema = schema_of(as_dates(chain), bounds={"b": (None, "1973-01-01")})
     holed = pd.DataFrame({"a": ["1972-12-30"] * 50, "b": None, "c": None})
-    assert set(completed(columns, holed, rng).b) == {1095, 1096}
+    assert set(completed(schema, holed, rng).b) == {1095, 1096}
 
 
 def test_an_end_keeps_to_working_days(rng):
     start = np.busday_offset("2024-01-01", rng.integers(500, size=N))
     frame = pd.DataFrame({"start": start, "end": np.busday_offset(start, rng.integers(1, 6, N))})
-    columns = infer_columns(frame, {}, ())
+    schema = schema_of(frame)
     for name in frame:
-        result = completed(columns, frame.assign(**{name: None}), rng)
+        result = completed(schema, frame.assign(**{name: None}), rng)
         assert np.is_busday(result.to_numpy(int).astype("datetime64[D]")).all()
         assert (result.end - result.start).between(1, 7).all()
 
 
 def test_a_range_on_one_column_carries_its_partners_along(chain, rng):
-    columns = infer_columns(chain, {}, ())
-    result = completed(columns, chain * np.nan, rng, {"c": (400, 420)})
+    schema = schema_of(chain)
+    result = completed(schema, chain * np.nan, rng, {"c": (400, 420)})
     assert result.c.between(400, 420).all()
     assert (result.c - result.a).between(1, 17).all()
 
 
 def test_unrelated_columns_and_separate_ranges_make_no_pair(rng):
     frame = pd.DataFrame(rng.normal([0, 0, 100], size=(N, 3)), columns=["a", "b", "far"])
-    assert not links(infer_columns(frame, {}, ()))
+    assert not schema_of(frame).rules
 
 
 def test_a_few_dates_out_of_order_keep_the_gap_but_bind_nothing(chain):
     chain.loc[0, "b"] = chain.a[0] - 2
-    a, _, gap = infer_columns(as_dates(chain[["a", "b"]]), {}, ())
-    assert a.at_most == ()
-    assert gap.bounds == (-2, 14)
+    schema = schema_of(as_dates(chain[["a", "b"]]))
+    assert [type(rule) for rule in schema.rules] == [Residual]
+    assert schema.columns[-1].bounds == (-2, 14)
 
 
 def test_a_constant_gap_is_kept(chain, rng):
     frame = chain[["a"]].assign(b=chain.a + 30)
-    result = completed(infer_columns(frame, {}, ()), frame * np.nan, rng)
+    result = completed(schema_of(frame), frame * np.nan, rng)
     assert set(result.b - result.a) == {30}
 
 
@@ -105,8 +104,8 @@ def test_a_declared_order_always_holds_within_the_bounds_and_on_the_steps(rng):
     seats = 10 * rng.integers(1, 9, N)
     sold = rng.integers(seats + 1)
     frame = pd.DataFrame({"seats": seats, "sold": sold, "staff": (seats * rng.random(N)).round(1)})
-    columns = infer_columns(frame, {}, (), at_most=[("sold", "seats"), ("staff", "seats")])
-    result = completed(columns, frame.mask(rng.random(frame.shape) < 0.6), rng)
+    schema = schema_of(frame, at_most=[("sold", "seats"), ("staff", "seats")])
+    result = completed(schema, frame.mask(rng.random(frame.shape) < 0.6), rng)
     assert (result.sold <= result.seats).all()
     assert (result.staff <= result.seats).all()
     assert set(result.seats) == set(seats)
@@ -118,8 +117,8 @@ def test_an_end_days_later_keeps_its_office_hours(rng):
     clock = {"start": days, "end": days + rng.integers(2, 9, N)}
     seconds = pd.DataFrame(clock) * 86_400 + rng.integers(9 * 3600, 17 * 3600, (N, 2))
     times = seconds.apply(pd.to_datetime, unit="s")
-    columns = infer_columns(times, {}, ())
-    result = completed(columns, times.assign(end=None), rng)
+    schema = schema_of(times)
+    result = completed(schema, times.assign(end=None), rng)
     assert (result.end % 86_400 // 3600).between(9, 16).mean() > 0.99
     assert ((result.end - result.start) / 86_400).between(0.5, 9.5).all()
 
@@ -138,4 +137,4 @@ def test_an_end_days_later_keeps_its_office_hours(rng):
 def test_a_wrong_declaration_is_named(chain, at_most, message):
     frame = chain.assign(text="x", twin=chain.a, day=pd.to_datetime(chain.a, unit="D"))
     with pytest.raises(ValueError, match=message):
-        infer_columns(frame, {}, (), at_most=at_most)
+        schema_of(frame, at_most=at_most)

@@ -10,10 +10,9 @@ import pytest
 
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.columns.kinds import Numbers
 from squnitary.tables.files.reading import Options, read_sheet
 from squnitary.tables.files.results import Result, write_results
-from squnitary.tables.model.marginals import best_guess
+from squnitary.tables.model.marginals import from_states
 
 BIG = 2**62 + 1
 DAYS = [datetime.date(2024, 1, day) for day in (1, 3, 5)]
@@ -72,11 +71,9 @@ def test_a_filled_column_keeps_its_type(tmp_path):
     sheet = saved(table_with(lambda values: None), tmp_path)
     values = sheet.values.copy()
     for column in infer_columns(values, {}, ()):
-        new = column.decode(best_guess(column, column.masses[None], "median"))
+        new = column.decode(from_states(column, column.masses[None]).guess("median"))
         cells = values[column.name]
-        values[column.name] = filled(
-            cells, cells.isna().to_numpy(), new, isinstance(column, Numbers)
-        )
+        values[column.name] = filled(cells, cells.isna().to_numpy(), new)
     result = pq.read_table(written(sheet, values, tmp_path))
     expected = saved(table_with(lambda values: values[1]), tmp_path).arrow
     for name in COLUMNS:

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import re
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from squnitary.tables.columns.inference import infer_columns
+from squnitary.tables.columns.parsing import parse
 from squnitary.tables.files import reading
 from squnitary.tables.files.reading import Options, read_sheet
 from squnitary.tables.files.results import Result, write_results
@@ -37,6 +39,9 @@ VARIANTS = {
     "euros": CLEAN.replace(",", ";").replace("1234.5", "1.234,50 €").replace("-0.25", "-0,25 €"),
     "per cent": CLEAN.replace("1234.5", "1234.5%").replace("-0.25", "-0.25 %"),
     "spaces around quotes": CLEAN.replace("Zürich,1234.5", '"Zürich" , "1,234.5" '),
+    "single quotes": re.sub(r"[^,\n]+", r"'\g<0>'", CLEAN).replace("1234", "1,234"),
+    "backslashes": CLEAN.replace("1234", r"1\,234").replace(",,", r",\N,"),
+    "unpadded dates": CLEAN.replace("-0", "-").replace("-.25", "-0.25"),
     "minus sign": CLEAN.replace("-0.25", "−0.25"),
     "decomposed accent": CLEAN.replace("ü", "u\u0308"),
     "day first": CLEAN.replace("2024-01-31", "31/01/2024")
@@ -150,7 +155,7 @@ def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):
         ["'=a", "b", "c"],
         *(["'" + a.replace("\t", "\t'"), b, "-1.5"] for a, b in zip(risky, plain, strict=True)),
     ]
-    back = read_sheet(tmp_path / "out.csv", Options(), only=())
+    back = read_sheet(tmp_path / "out.csv", Options(), columns=())
     assert back.values["=a"].tolist() == [text.strip() for text in risky]
 
 
@@ -182,6 +187,57 @@ def test_a_spreadsheets_error_among_few_values_is_named(read, cells, error):
     with pytest.raises(ValueError, match=f"row 2: '{re.escape(error)}' is not .* as missing"):
         infer_columns(read(text).values, {}, ())
     assert infer_columns(read(text, missing=(error,)).values, {}, ())[0].kind != "categorical"
+
+
+@pytest.mark.parametrize(
+    ("form", "scale"),
+    [
+        ("${}M", 1e6),
+        ("{}k", 1e3),
+        ("£{}bn", 1e9),
+        ("€{}m", 1e6),
+        ("{} kg", 1),
+        ("{}m", 1),
+        ("{} km/h", 1),
+    ],
+)
+def test_a_unit_is_read_and_written_alike_in_a_file_and_a_frame(read, form, scale):
+    numbers = np.arange(15) + 0.5
+    frame = pd.DataFrame({"a": [form.format(number) for number in numbers], "b": "x"})
+    for values, styles in (
+        parse(frame)[:2],
+        attrgetter("values", "styles")(read(frame.to_csv(index=False))),
+    ):
+        np.testing.assert_array_equal(values.a.astype(float), scale * numbers)
+        assert styles["a"].write(values.a) == frame.a.tolist()
+
+
+def test_multiples_may_differ_from_cell_to_cell():
+    cells = [*(f"${n}K" for n in range(900, 912)), "$1.2M", "$75"]
+    assert parse(pd.DataFrame({"a": cells})).values.a.astype(float).tolist()[-3:] == [
+        911e3,
+        1.2e6,
+        75,
+    ]
+
+
+@pytest.mark.parametrize("form", ["%Y-%m", "%m/%Y", "%b %Y", "%B %Y"])
+def test_months_are_dates(form):
+    months = pd.date_range("2020", periods=30, freq="MS")
+    assert parse(pd.DataFrame({"a": months.strftime(form)})).values.a.tolist() == list(
+        months.astype(str)
+    )
+
+
+def test_a_model_reads_one_ambiguous_cell_as_it_read_its_table():
+    table = parse(pd.DataFrame({"day": ["13/02/2024", "01/03/2024"], "n": ["1.234,5", "2,5"]}))
+    row = pd.DataFrame({"day": ["01/02/2024"], "n": ["1.234"]})
+    found = parse(row, columns=infer_columns(table.values, {}, ()), styles=table.styles)
+    assert found.values.iloc[0].tolist() == ["2024-02-01", "1234"]
+
+
+def test_an_escaped_quote_stays_in_its_cell(read):
+    assert read('a,b\n"say \\"hi\\", x",1\nC:\\x,2\n').cells.a.tolist() == ['say "hi", x', "C:\\x"]
 
 
 def test_a_two_digit_year_gets_a_note(read):
@@ -216,7 +272,7 @@ def test_no_separator_uncovers_a_formula_and_reading_undoes_the_guards(tmp_path_
     for separator in ",;|\t":
         pieces = re.split(f"[{separator}\n]", path.read_text(encoding="utf-8"))
         assert not any(piece.lstrip('" ').startswith(tuple("=＝@-")) for piece in pieces)
-    values = read_sheet(path, Options(), only=()).values["text"]
+    values = read_sheet(path, Options(), columns=()).values["text"]
     assert values.fillna("").tolist() == [text.strip() for text in texts]
 
 

@@ -3,11 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from table_oracles import completed
+from table_oracles import completed, schema_of
 
-from squnitary.tables.columns import arithmetic, lookups, rules
-from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.model.evidence import variables
+from squnitary.tables.rules.formulas import Formula
+from squnitary.tables.rules.residuals import Residual
 
 N = 400
 
@@ -33,10 +32,6 @@ def labels(columns, values):
     )
 
 
-def rule_count(columns):
-    return len(arithmetic.results(columns) + lookups.sources(columns)) + len(rules.flags(columns))
-
-
 @pytest.mark.parametrize(
     "formulas",
     [
@@ -57,12 +52,10 @@ def test_a_formula_holds_in_every_completion(amounts, rng, formulas, is_declared
     for name, formula in formulas.items():
         amounts[name] = amounts.eval(formula).round(2)
     declared = [f"{name} = {formula}" for name, formula in formulas.items()] * is_declared
-    columns = infer_columns(
-        with_holes(amounts, rng, 0.1), {}, (), None, (), declared, not is_declared
-    )
+    schema = schema_of(with_holes(amounts, rng, 0.1), rules=declared, search=not is_declared)
     holed = with_holes(amounts[:150], rng, 0.5)
     holed[:30] = np.nan
-    result = completed(columns, holed, rng)
+    result = completed(schema, holed, rng)
     assert result.notna().all(axis=None)
     pd.testing.assert_frame_equal(result.where(holed.notna()), holed)
     for name, formula in formulas.items():
@@ -71,16 +64,16 @@ def test_a_formula_holds_in_every_completion(amounts, rng, formulas, is_declared
 
 
 def test_a_cell_that_its_row_determines_is_exact_even_beyond_the_range(amounts, rng):
-    columns = infer_columns(amounts.assign(x=(amounts.a * amounts.n).round(2)), {}, ())
+    schema = schema_of(amounts.assign(x=(amounts.a * amounts.n).round(2)))
     rows = [[1.2, 8, None], [None, 8, 9.6], [1.2, None, 9.6], [5000.1, 30, None]]
     holed = pd.DataFrame(rows, columns=["a", "n", "x"]).assign(b=1, c=1)
-    result = completed(columns, holed, rng)[["a", "n", "x"]]
+    result = completed(schema, holed, rng)[["a", "n", "x"]]
     assert result.to_numpy().tolist() == [[1.2, 8, 9.6]] * 3 + [[5000.1, 30, 150_003]]
 
 
 def test_a_total_alone_is_divided_into_whole_cents(amounts, rng):
     amounts["x"] = (amounts.a * amounts.n).round(2)
-    result = completed(infer_columns(amounts, {}, ()), amounts.assign(a=None, n=None), rng)
+    result = completed(schema_of(amounts), amounts.assign(a=None, n=None), rng)
     np.testing.assert_array_equal(result.a, result.a.round(2))
     np.testing.assert_allclose(result.a * result.n, amounts.x)
 
@@ -89,24 +82,103 @@ def test_nights_count_the_days_between_two_dates_in_any_year(rng):
     nights = rng.integers(1, 8, N)
     start = pd.to_datetime(rng.integers(365, size=N), unit="D")
     frame = pd.DataFrame({"start": start, "end": start + pd.to_timedelta(nights, "D"), "n": nights})
-    columns = infer_columns(frame, {}, ())
+    schema = schema_of(frame)
     later = frame.assign(start=frame.start + pd.Timedelta(days=300), end=None, n=None)
-    result = completed(columns, later, rng)
+    result = completed(schema, later, rng)
     assert (result.end - result.start == result.n).all() and set(result.n) == set(nights)
 
 
-def test_near_rules_and_accidents_are_no_rules(amounts, rng):
-    amounts["near"] = (amounts.a + amounts.b + rng.normal(0, 0.02, N)).round(2)
-    amounts["but one"] = (amounts.c * amounts.n).round(2) + (amounts.index == 7)
+def test_accidents_are_no_rules(amounts, rng):
     amounts["city"] = [f"c{number}" for number in rng.integers(150, size=N)]
     for number in range(8):
         amounts[f"rare {number}"] = rng.random(N) < 0.02
-    assert (
-        rule_count(
-            infer_columns(with_holes(amounts, rng, 0.1 * (amounts.index != 7)[:, None]), {}, ())
-        )
-        == 0
+    assert not schema_of(with_holes(amounts, rng, 0.1)).rules
+
+
+@pytest.mark.parametrize("formula", ["a + b", "3 * a - 2.5 * b + 7", "1.8 * a + 32"])
+def test_a_tight_relation_keeps_its_noise_in_either_direction(amounts, rng, formula):
+    amounts["x"] = (amounts.eval(formula) + rng.normal(0, 0.1, N)).round(2)
+    schema = schema_of(amounts)
+    assert not schema.of_kind(Formula)
+    for name in "xa":
+        result = completed(schema, amounts.assign(**{name: None}), rng)
+        assert (result.x - result.eval(formula)).std() == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.parametrize("slip", [0.01, 5, 5000])
+def test_one_slip_loses_no_rule_and_gives_it_a_rate(amounts, rng, slip):
+    amounts["x"] = (amounts.a + amounts.c).round(2) + slip * (amounts.index == 7)
+    city = rng.integers(12, size=N)
+    amounts["city"] = [f"c{number}" for number in city]
+    amounts["land"] = [f"l{number}" for number in (city + (amounts.index == 9)) % 3]
+    amounts["fee"] = amounts.b.where((city > 5) | (amounts.index == np.argmin(city)))
+    schema = schema_of(amounts.drop(columns="b"))
+    rates = {name: rule.rate(name) for rule in schema.rules for name in rule.targets}
+    assert rates == pytest.approx(dict.fromkeys(["x", "land", "fee does not apply"], 1 / N), 0.01)
+    holed = pd.concat([amounts.assign(x=None, land=None)] * 25, ignore_index=True).drop(columns="b")
+    result = completed(schema, holed, rng)
+    assert 10 < np.sum((result.x - result.a - result.c).abs() > 0.001) < 45  # 25 are expected
+
+
+@pytest.mark.parametrize(("rows", "least", "most"), [(50, 0.02, 0.08), (400, 0, 0)])
+def test_few_rows_prove_no_rule_for_certain(rng, rows, least, most):
+    plan = rng.integers(3, size=rows)
+    asked = rng.integers(100, 400, rows)
+    frame = pd.DataFrame({"plan": np.array(["a", "b", "c"])[plan], "fee": 10 * 2**plan})
+    frame = frame.assign(asked=asked, sold=(asked * rng.uniform(0.8, 1, rows)).round())
+    schema = schema_of(frame)
+    result = completed(schema, frame.sample(3000, replace=True).assign(fee=None, sold=None), rng)
+    usual = result.groupby("plan").fee.transform("median")
+    assert least <= np.mean(result.fee != usual) <= most
+    assert least / 2 <= np.mean(result.sold > result.asked) <= most
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_an_age_is_that_of_its_dates_whichever_is_missing(rng, is_declared):
+    def age(born, seen):
+        return (
+            seen.dt.strftime("%Y%m%d").astype(int) - born.dt.strftime("%Y%m%d").astype(int)
+        ) // 10_000
+
+    days = pd.DataFrame(
+        {"born": rng.integers(-9000, 9000, N), "seen": rng.integers(18_000, 20_000, N)}
     )
+    frame = days.apply(pd.to_datetime, unit="D")
+    frame["age"] = age(frame.born, frame.seen)
+    schema = schema_of(
+        frame, rules=["age = years(born, seen)"] * is_declared, search=not is_declared
+    )
+    result = completed(schema, with_holes(frame, rng, 0.5), rng)
+    dates = result[["born", "seen"]].apply(pd.to_datetime, unit="D")
+    assert (age(dates.born, dates.seen) == result.age).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_time_and_a_date_keep_their_order(rng, sign):
+    time = pd.Series(pd.to_datetime(rng.integers(3 * 10**7, size=N), unit="s"))
+    frame = pd.DataFrame(
+        {
+            "time": time,
+            "day": time.dt.floor("D") + pd.to_timedelta(sign * rng.integers(5, size=N), "D"),
+        }
+    )
+    result = completed(schema_of(frame), with_holes(frame, rng, 0.6), rng)
+    assert set(sign * (result.day - result.time // 86_400)) == set(range(5))
+
+
+def test_the_probabilities_of_a_part_given_its_whole_sum_to_one(rng):
+    whole = rng.lognormal(5, 1, N).round() + 1
+    schema = schema_of(
+        pd.DataFrame({"whole": whole, "part": rng.binomial(whole.astype(int), rng.beta(3, 1, N))})
+    )
+    [rule] = schema.of_kind(Residual)
+    assert rule.is_ratio
+    for size in (4, 90, 2000):
+        rows = pd.DataFrame({"whole": size, "part": np.arange(size + 1)})
+        evidence = schema.evidence(schema.known(schema.read(rows)))
+        of_whole = schema.variables[0].encode(np.array([size])).log_factor
+        masses = schema.variables[-1].masses[evidence.states[:, -1].astype(int)]
+        assert masses @ np.exp(evidence.log_factor - of_whole) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("share", [0, 0.2])
@@ -114,9 +186,9 @@ def test_labels_determine_labels_and_numbers_down_a_chain(rng, share):
     code = rng.integers(90, size=N)
     frame = pd.DataFrame({"land": code % 3, "zip": code, "city": code % 30, "twin": -(code % 30)})
     frame = frame.map("label {}".format).assign(fee=code % 3 * 2.5 + 1)
-    columns = infer_columns(with_holes(frame, rng, share), {}, ())
+    schema = schema_of(with_holes(frame, rng, share))
     holed = with_holes(frame, rng, 0.6).assign(zip=None)
-    result = labels(columns, completed(columns, holed, rng))
+    result = labels(schema.columns, completed(schema, holed, rng))
     assert ((result == holed) | holed.isna()).all(axis=None)
     real = set(frame.drop(columns="zip").itertuples(index=False))
     assert set(result.drop(columns="zip").itertuples(index=False)) <= real
@@ -127,8 +199,8 @@ def test_two_labels_may_determine_the_same_one(rng):
     land = rng.integers(3, size=N)
     frame = pd.DataFrame({"land": land, "city": land + 3 * rng.integers(4, size=N)})
     frame = frame.assign(airline=land + 3 * rng.integers(2, size=N)).map("label {}".format)
-    columns = infer_columns(frame, {}, ())
-    result = labels(columns, completed(columns, with_holes(frame, rng, 0.7), rng))
+    schema = schema_of(frame)
+    result = labels(schema.columns, completed(schema, with_holes(frame, rng, 0.7), rng))
     assert set(result.itertuples(index=False)) == set(frame.itertuples(index=False))
 
 
@@ -139,10 +211,10 @@ def test_a_one_hot_group_is_one_variable(rng, drop_first):
     )
     frame = pd.get_dummies(frame.astype(str), drop_first=drop_first, dtype=int)
     frame["other"] = rng.integers(2, size=N)
-    columns = infer_columns(with_holes(frame, rng, 0.1), {}, ())
-    assert [column.states for column in variables(columns)] == [2, 5, 3]
+    schema = schema_of(with_holes(frame, rng, 0.1))
+    assert [column.states for column in schema.variables] == [2, 5, 3]
     holed = with_holes(frame, rng, 0.5)
-    result = completed(columns, holed, rng)
+    result = completed(schema, holed, rng)
     pd.testing.assert_frame_equal(result.where(holed.notna()), holed)
     for group in "uv":
         assert set(result.filter(like=f"{group}_").sum(axis=1)) == {1, 1 - drop_first}
@@ -154,24 +226,24 @@ def test_a_column_stays_empty_only_where_it_does_not_apply(amounts, rng, strays)
     is_open = amounts.status == "open"
     amounts["a"] = amounts.a.mask(is_open | (rng.random(N) < strays))
     amounts["b"] = amounts.b.mask(rng.random(N) < 0.3)
-    columns = infer_columns(amounts, {}, ())
-    assert list(rules.flags(columns)) == ["a"]
-    result = completed(columns, amounts.assign(a=None), rng)
+    schema = schema_of(amounts)
+    assert list(schema.blanks) == ["a"]
+    result = completed(schema, amounts.assign(a=None), rng)
     assert (result.a.isna() == is_open).all() and result.b.notna().all()
-    result = completed(columns, amounts.assign(status=None), rng)
-    assert (result.a.isna() == (labels(columns[4:5], result).status == "open")).all()
+    result = completed(schema, amounts.assign(status=None), rng)
+    assert (result.a.isna() == (labels(schema.columns[4:5], result).status == "open")).all()
     assert strays or (result.a.isna() == is_open).all()
-    assert rule_count(infer_columns(amounts, {}, (), find_rules=False)) == 0
+    assert not schema_of(amounts, search=False).rules
 
 
 def test_a_declared_rule_needs_no_evidence(rng):
     frame = pd.DataFrame({"my city": list("abbcdd"), "a-b": list("xyyxyy"), "x": [1, 2, None] * 2})
     frame = frame.assign(u=[1, 0] * 3, v=[0, 1] * 3)
-    assert rule_count(infer_columns(frame, {}, ())) == 0
+    assert not schema_of(frame).rules
     declared = ["my city->a-b", "one_hot(u, v)", "optional(x)"]
-    columns = infer_columns(frame, {}, (), rules=declared)
+    schema = schema_of(frame, rules=declared)
     result = completed(
-        columns, frame.sample(50, replace=True).assign(**{"a-b": None, "u": None}), rng
+        schema, frame.sample(50, replace=True).assign(**{"a-b": None, "u": None}), rng
     )
     assert (result.u + result.v == 1).all() and result.x.isna().any()
     assert len(result[["my city", "a-b"]].drop_duplicates()) == 4
@@ -197,4 +269,4 @@ def test_a_declared_rule_needs_no_evidence(rng):
 def test_a_wrong_declaration_is_named(amounts, declared, message):
     frame = amounts.assign(x=amounts.a + amounts.b, even=amounts.n % 2 == 0, big=amounts.n > 4)
     with pytest.raises(ValueError, match=message):
-        infer_columns(frame, {}, ["c"] if "optional(c)" in declared else [], rules=declared)
+        schema_of(frame, ["c"] if "optional(c)" in declared else [], rules=declared)

@@ -147,7 +147,7 @@ def test_files_round_trip_and_wrong_ones_are_named(stored, tmp_path):
     table = metadata["table"]
     for changed, message in [
         (None, "no table's columns"),
-        ({"table": table | {"version": 4}}, "newer format"),
+        ({"table": table | {"version": 5}}, "newer format"),
         ({"table": table | {"columns": [{"type": "numbers"}]}}, "damaged"),
         ({"table": table | {"columns": table["columns"][::-1]}}, "do not match"),
     ]:

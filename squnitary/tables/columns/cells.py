@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 SECONDS = {"date": 86_400, "time": 1}  # in the unit of each kind of column
-_ISO_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?"
+ISO_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?"
 # What a spreadsheet shows for a formula that failed, in any language: #DIV/0!, #NAME?, Err:502.
 SPREADSHEET_ERROR = r"#[¡¿]?[^\W\da-z][^\sa-z]*[!?]|Err:\d{3}|#{4,}"
 FEW_AMOUNTS = 10  # a column with fewer distinct numbers, and text among them, holds labels
@@ -112,7 +112,7 @@ def _parse_number(text: str) -> float:
 
 def _parse_seconds(labels: pd.Series) -> np.ndarray:
     # Without the pattern, pandas would take a bare year such as 2024 for a date.
-    dates = labels.where(labels.str.fullmatch(_ISO_DATE).astype(bool))
+    dates = labels.where(labels.str.fullmatch(ISO_DATE).astype(bool))
     return _seconds_since_1970(pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True))
 
 

@@ -16,6 +16,7 @@ _HOUR = 3600
 _LEAST_DAYS = 3  # the bins of a shorter column are fine enough by themselves
 _LEAST_WEEKS = 4
 _SIGNIFICANCE = 1e-3
+_CLOSED_SHARE = 0.03  # of the average slot
 
 
 class Cycle(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +54,10 @@ class Cycle(msgspec.Struct, frozen=True, omit_defaults=True):
         """The log derivative of `stretch`."""
         slots = (np.nan_to_num(values) - self.start) // self._slot % len(self.masses)
         return np.log(len(self.masses) * np.array(self.masses))[slots.astype(int)]
+
+    def is_closed(self, values: np.ndarray) -> np.ndarray:
+        """Whether each value falls on a weekday or an hour that hardly ever occurs."""
+        return ~np.isnan(values) & (self.log_slope(values) < np.log(_CLOSED_SHARE))
 
     def on_open_days(
         self, values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float

@@ -5,11 +5,11 @@ import pandas as pd
 from pandas.api import types
 
 from squnitary.tables.columns.cells import as_numbers, as_truths, distinct, is_numeric, label
-from squnitary.tables.columns.styles import iso_style, number_style
+from squnitary.tables.columns.styles import Style
 
 
 def filled(
-    cells: pd.Series, holes: np.ndarray, values: pd.Series, ordered: bool = False
+    cells: pd.Series, holes: np.ndarray, values: pd.Series, style: Style | None = None
 ) -> pd.Series:
     """`cells` with `values` in the holes. The type is kept if it can hold them.
 
@@ -17,13 +17,12 @@ def filled(
         cells: A column of any type.
         holes: (rows,) booleans.
         values: One for each hole, in the order of the rows.
-        ordered: Whether they are numbers or times, and not labels. In a column of text, those are
-            written as its other cells are.
+        style: How a column of text writes its numbers or dates.
     """
     if not holes.any():
         return cells
     categorical = isinstance(cells.dtype, pd.CategoricalDtype)
-    if not ordered and (categorical or cells.dtype == object):
+    if style is None and values.dtype.kind != "M" and (categorical or cells.dtype == object):
         # The model may know a label only by its text.
         present = cells.cat.categories if categorical else distinct(cells)[1]
         by_label = {label(value): value for value in present}
@@ -38,7 +37,7 @@ def filled(
     elif is_numeric(cells):
         cells, values = _as_common_numbers(cells, values)
     elif types.infer_dtype(cells) == "string":
-        values = _as_text_like(cells.dropna(), values, ordered)
+        values = _as_text(values, style)
     elif types.infer_dtype(cells) == "date":
         values = pd.to_datetime(values).dt.date
 
@@ -77,12 +76,9 @@ def _as_times_like(cells: pd.Series, values: pd.Series) -> pd.Series:
     return pd.to_datetime(values, utc=True).dt.tz_convert(cells.dt.tz)
 
 
-def _as_text_like(texts: pd.Series, values: pd.Series, ordered: bool) -> pd.Series:
-    if ordered and is_numeric(values):
-        return pd.Series(number_style(texts).write(values))
-    if not ordered or not types.is_datetime64_any_dtype(values.dtype):
-        return values.map(str)
-    style = iso_style(texts)
-    if style is None:
+def _as_text(values: pd.Series, style: Style | None) -> pd.Series:
+    if style is not None:
+        return pd.Series(style.write(values))
+    if types.is_datetime64_any_dtype(values.dtype):
         return values.dt.tz_localize(None).astype(str)
-    return pd.Series(style.write(values))
+    return values.map(str)

@@ -1,8 +1,7 @@
 """Deciding what kind of column each one is, and fitting its description."""
 
 import re
-import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,26 +9,22 @@ import pandas as pd
 from msgspec.structs import replace
 
 from squnitary.tables.columns import keys
+from squnitary.tables.columns.categories import MAX_STATES, Categories, fit_boolean, fit_categories
 from squnitary.tables.columns.cells import (
     FEW_AMOUNTS,
-    LABEL_TYPES,
     SPREADSHEET_ERROR,
     as_numbers,
     as_seconds,
     as_truths,
-    distinct,
     is_numeric,
     label,
     map_labels,
 )
 from squnitary.tables.columns.clocks import as_durations
-from squnitary.tables.columns.kinds import MAX_STATES, Categories, Column, Ignored
+from squnitary.tables.columns.column import Column, Ignored
 from squnitary.tables.columns.names import require_column
 from squnitary.tables.columns.ordered import LARGEST_INTEGER, fit_ordered
-from squnitary.tables.columns.pairs import Pair
-from squnitary.tables.columns.rules import with_rules
 from squnitary.tables.columns.times import as_compact_seconds
-from squnitary.tables.notes import first_cell, note
 
 _ORDERED = ("integer", "continuous", "date", "duration")
 TYPES = ("categorical", "boolean", *_ORDERED)
@@ -43,24 +38,18 @@ def infer_columns(
     types: Mapping[str, str],
     drop: Collection[str],
     bounds: Mapping[str, Any] | None = None,
-    at_most: Collection[Pair] = (),
-    rules: Collection[str] = (),
-    find_rules: bool = True,
-) -> tuple[Column, ...]:
-    """Describe each column of a table in its order, and then those that its rules add.
+) -> tuple[Column | Ignored, ...]:
+    """Describe each column of a table, in its order.
 
     Args:
-        frame: The training rows. Its columns are named by text.
+        frame: The training rows, parsed. Its columns are named by text.
         types: For some columns, one of `TYPES` in place of the inferred kind.
         drop: Columns to leave out of the model.
         bounds: For some ordered columns, the (low, high) that new values stay within.
-        at_most: (a, b) wherever column a never exceeds column b.
-        rules: As `DensityEstimator` takes them.
-        find_rules: Whether to look for rules and ordered pairs that are not declared.
 
     Raises:
         ValueError: A name or a type is unknown, there are too many columns, or a cell does not fit
-            the kind, the bounds or the rules of its column.
+            the kind or the bounds of its column.
     """
     names = list(frame.columns)
     bounds = bounds or {}
@@ -75,8 +64,6 @@ def infer_columns(
             f"The table has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
             "Drop some, or build a model with sq.compile."
         )
-    # Every variable is padded to the most states that any has.
-    most_states = int(np.clip(_ALL_STATES // max(count, 1), 64, MAX_STATES))
     observed = {name: frame.loc[:, name].dropna() for name in names if name not in drop}
     # The kind is that of the other cells, so that parsing names a spreadsheet's error.
     kinds = {
@@ -90,17 +77,21 @@ def infer_columns(
             both = frame.loc[:, [key, name]].dropna(subset=[name]).set_axis(["key", "cell"], axis=1)
             is_first = ~both.astype(str).duplicated().to_numpy() | both.key.isna().to_numpy()
             observed[name] = observed[name].loc[is_first]
-    columns: list[Column] = []
+    columns: list[Column | Ignored] = []
     for name in names:
         if name not in kinds:
             columns.append(Ignored(name, "dropped") if name in drop else Ignored(name, "empty", ""))
         else:
             cells = observed[name]
             columns.append(_fit_column(name, cells, kinds[name], name in types, bounds.get(name)))
-    return tuple(
-        replace(column, most_states=most_states) if isinstance(column, Categories) else column
-        for column in with_rules(columns, frame, at_most, rules, find_rules)
-    )
+    return tuple(columns)
+
+
+def with_most_states(columns: Sequence[Column | Ignored]) -> tuple[Column | Ignored, ...]:
+    """The columns with their states limited, since all variables are padded to the largest."""
+    count = sum(column.is_written and column.kind != "dropped" for column in columns)
+    most = int(np.clip(_ALL_STATES // max(count, 1), 64, MAX_STATES))
+    return tuple(replace(c, most_states=most) if isinstance(c, Categories) else c for c in columns)
 
 
 def _owners(
@@ -122,11 +113,13 @@ def _owners(
     return owners
 
 
-def _fit_column(name: str, cells: pd.Series, kind: str, is_declared: bool, bounds: Any) -> Column:
+def _fit_column(
+    name: str, cells: pd.Series, kind: str, is_declared: bool, bounds: Any
+) -> Column | Ignored:
     if kind in _ORDERED:
         # Declaring a column continuous is the way to get values between its steps.
         column = fit_ordered(name, cells, kind, bounds, not (is_declared and kind == "continuous"))
-        return column or replace(_fit_categories(name, cells.iloc[:1]), counts=(len(cells),))
+        return column or replace(fit_categories(name, cells.iloc[:1]), counts=(len(cells),))
     if bounds is not None:
         raise ValueError(
             f"Column {name!r} cannot have bounds: it is read as {kind}. "
@@ -134,7 +127,13 @@ def _fit_column(name: str, cells: pd.Series, kind: str, is_declared: bool, bound
         )
     if kind == "identifier":
         return keys.describe_key(name, cells)
-    return _fit_categories(name, cells) if kind == "categorical" else _fit_boolean(name, cells)
+    if not is_declared and cells.dtype == object:
+        # As pandas would read them, so that a file and its frame give one model.
+        are_integers = map_labels(cells, lambda texts: texts.str.fullmatch(r"0|-?[1-9]\d{0,17}"))
+        cells = cells.map(label).astype(np.int64) if are_integers.all() else cells
+    if kind == "boolean":
+        return fit_boolean(name, cells)
+    return fit_categories(name, cells, not is_declared and keys.is_unclear(name, cells))
 
 
 def _without_errors(cells: pd.Series) -> pd.Series:
@@ -182,7 +181,9 @@ def _infer_numeric_kind(name: str, cells: pd.Series, numbers: np.ndarray) -> str
         return "identifier"
     if keys.is_code_name(name):
         return _kind_of_labels(name, cells)
-    return "date" if _are_compact_dates(cells, numbers) else "integer"
+    if _are_compact_dates(cells, numbers):
+        return "date"
+    return _kind_of_labels(name, cells) if keys.are_long_labels(numbers) else "integer"
 
 
 def _kind_of_labels(name: str, cells: pd.Series) -> str:
@@ -227,64 +228,8 @@ def _are_long_codes(name: str, cells: pd.Series, numbers: np.ndarray) -> bool:
 
 
 def _are_compact_dates(cells: pd.Series, numbers: np.ndarray) -> bool:
-    """Integers such as 20240131. A narrow run of other numbers could pass by chance."""
-    if np.median(numbers) < 1.8e7:
+    """Integers such as 20240131 or 202401. A narrow run of other numbers could pass by chance."""
+    if np.median(numbers) < 1.8e5:
         return False
     is_date = ~np.isnan(as_compact_seconds(cells))
     return bool(is_date.mean() >= 0.95) and len(np.unique(numbers[is_date])) > 1
-
-
-def _fit_categories(name: str, cells: pd.Series) -> Categories:
-    codes, values = distinct(cells)
-    # Values with one label, such as 3 and "3", become one category, spelled as the first is.
-    texts = np.array([label(value) for value in values], dtype=object)
-    _, first, category_of = np.unique(texts, return_index=True, return_inverse=True)
-    counts = np.bincount(category_of[codes])
-    order = np.argsort(-counts, kind="stable")
-    labels = tuple(_storable(value) for value in values[first][order])
-    _note_lookalikes(name, labels)
-    kind = "categorical" if len(labels) > 1 else "constant"
-    counts = tuple(counts[order].tolist())
-    return Categories(name, kind, labels, counts, label_type=_label_type(values))
-
-
-def _label_type(values: np.ndarray) -> str | None:
-    """The key of `LABEL_TYPES` that turns the labels of the values back into them, if any."""
-    kind = pd.api.types.infer_dtype(values)
-    try:
-        return kind if all(LABEL_TYPES[kind](label(value)) == value for value in values) else None
-    except (KeyError, ValueError):
-        return None
-
-
-def _note_lookalikes(name: str, labels: tuple[Any, ...]) -> None:
-    """Labels that differ only in case, width or a full stop may be mistyped, or may be meant."""
-    seen: dict[str, Any] = {}
-    for value in labels:
-        key = unicodedata.normalize("NFKC", str(value)).casefold().rstrip(".")
-        if key in seen:
-            note(f"Column {name!r} holds both {seen[key]!r} and {value!r}, as separate labels.")
-            return
-        seen[key] = value
-
-
-def _fit_boolean(name: str, cells: pd.Series) -> Categories:
-    truths = as_truths(cells)
-    if np.isnan(truths).any():
-        raise ValueError(
-            f"{first_cell(cells, np.isnan(truths))} is not true/false, yes/no or 1/0. "
-            "Correct it, mark it as missing, or make the column categorical."
-        )
-    _, first, counts = np.unique(truths, return_index=True, return_counts=True)
-    labels = tuple(_storable(cells.iloc[row]) for row in first)
-    kind = "boolean" if len(labels) == 2 else "constant"
-    return Categories(name, kind, labels, tuple(counts.tolist()))
-
-
-def _storable(value: Any) -> bool | int | float | str:
-    """A label as JSON can hold it."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, bool | int) or (isinstance(value, float) and np.isfinite(value)):
-        return value
-    return label(value)

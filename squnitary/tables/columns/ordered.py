@@ -8,24 +8,28 @@ import pandas as pd
 from squnitary.tables.columns.cdf import Cdf
 from squnitary.tables.columns.cells import SECONDS
 from squnitary.tables.columns.clocks import fit_clock
+from squnitary.tables.columns.column import as_cell
 from squnitary.tables.columns.cycles import fit_cycle
-from squnitary.tables.columns.grids import Grid, fit_grid
-from squnitary.tables.columns.kinds import (
+from squnitary.tables.columns.grids import Grid, fit_grid, fit_months
+from squnitary.tables.columns.numbers import (
     AMOUNTS,
     EXAMPLES,
     FRACTIONAL,
+    Form,
     Numbers,
-    as_cell,
     parse_ordered,
 )
 from squnitary.tables.columns.sentinels import Sentinel, fit_sentinels
 from squnitary.tables.columns.times import Zone, compact_digits, fit_zone
-from squnitary.tables.columns.transforms import fit_transform
+from squnitary.tables.columns.transforms import fit_transform, gaps_between_groups
 from squnitary.tables.notes import first_cell
 
 LARGEST_INTEGER = 2.0**51  # past it, doubles cannot hold the halves between integers
 _MAX_BINS = 128
 _BINS_PER_ROOT = 2
+_MOST_NEW = 0.03  # the chance of a new value, up to which a column is taken to have no others
+_MOST_VALUES = 1024
+_LEAST_REPEATS = 4  # rows for each value, on average
 _FEW_STEPS = 8  # between the quartiles. With fewer, rounding would move the mean of filled cells
 
 
@@ -64,6 +68,8 @@ def fit_ordered(
     sentinels = fit_sentinels(values, kind)
     ordinary = values[~np.isin(values, [sentinel.value for sentinel in sentinels])]
     grid = fit_grid(ordinary, single_precision) if rounded else None
+    if kind == "date":
+        grid = fit_months(ordinary) or grid
     ends = np.array([ordinary.min(), ordinary.max()])
     if grid is not None:
         # This removes the error of single precision. A stray end stays where it is.
@@ -80,9 +86,12 @@ def fit_ordered(
         sentinels,
         declared=tuple((~np.isnan(declared)).tolist()),
         is_coarse=bool(is_coarse),
-        zone=zone,
-        clock=fit_clock(cells) if kind == "duration" else None,
-        compact=compact_digits(cells) if kind in SECONDS else 0,
+        support=_support(ordinary, grid) if rounded else (),
+        form=Form(
+            zone,
+            compact_digits(cells) if kind in SECONDS else 0,  # pyright: ignore[reportArgumentType]
+            fit_clock(cells) if kind == "duration" else None,
+        ),
     )
 
 
@@ -93,6 +102,8 @@ def describe_values(
     grid: Grid | None,
     ends: np.ndarray,
     sentinels: tuple[Sentinel, ...] = (),
+    tails: tuple[float, float] = (0, 0),
+    spikes: tuple[float, ...] = (),
     **fields: Any,
 ) -> Numbers:
     """Fit the distribution and the bins of a column.
@@ -104,6 +115,7 @@ def describe_values(
         grid: What they are rounded to.
         ends: (2,) the bounds of new values, which may be infinite.
         sentinels: The column's sentinels.
+        tails, spikes: As `fit_transform` takes them.
         fields: The remaining fields of `Numbers`.
     """
     if kind not in FRACTIONAL and grid is not None and grid.spacing <= 1:
@@ -111,7 +123,7 @@ def describe_values(
     cycle = fit_cycle(ordinary, kind, grid.spacing if grid else 1)
     step = grid.spacing if grid is not None and kind in FRACTIONAL else 0
     if cycle is None:
-        transform = fit_transform(ordinary, kind in ("integer", "date"), step)
+        transform = fit_transform(ordinary, kind in ("integer", "date"), step, tails, spikes)
     else:
         if cycle.of_dates:  # a busy date keeps its rows within the shortest stretched day
             step = 7 * np.delete(cycle.masses, cycle.closed).min()
@@ -119,17 +131,20 @@ def describe_values(
     cdf = Cdf(transform, cycle, sentinels)
     bins = int(np.clip(_BINS_PER_ROOT * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
     low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
-    return Numbers(
-        name,
-        kind,
-        transform,
-        cdf.edges(bins, grid if cycle is None else None),
-        bounds=(low, high),
-        grid=grid,
-        sentinels=sentinels,
-        cycle=cycle,
-        **fields,
-    )
+    edges = cdf.edges(bins, None if cycle else grid, gaps_between_groups(cdf.stretch(ordinary)))
+    return Numbers(name, kind, cdf, edges, bounds=(low, high), grid=grid, **fields)
+
+
+def _support(values: np.ndarray, grid: Grid | None) -> tuple[float, ...]:
+    """The values that occur, if they leave out steps and a new one is hardly to be expected.
+
+    The share of values that were seen once is Good and Turing's estimate of that chance.
+    """
+    distinct, counts = np.unique(values if grid is None else grid.round(values), return_counts=True)
+    is_closed = np.sum(counts == 1) <= _MOST_NEW * len(values) and len(distinct) <= _MOST_VALUES
+    is_full = grid is not None and len(distinct) > np.ptp(distinct) / grid.spacing + 0.5
+    repeats = len(values) >= _LEAST_REPEATS * len(distinct)
+    return tuple(distinct.tolist()) if is_closed and repeats and not is_full else ()
 
 
 def _parse_bounds(name: str, bounds: Any, kind: str, zone: Zone | None) -> np.ndarray:

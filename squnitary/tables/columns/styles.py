@@ -6,6 +6,7 @@ The fields are stored in model files.
 
 import re
 from collections import Counter
+from decimal import Decimal
 from typing import Literal
 
 import msgspec
@@ -30,6 +31,7 @@ class NumberStyle(msgspec.Struct, frozen=True, tag="number", omit_defaults=True)
         grouping: What separates thousands.
         prefix: What stands between the sign and the digits.
         suffix: What follows the digits.
+        power: The power of ten that the suffix stands for, as M does for 6.
     """
 
     digits: int = 1
@@ -38,6 +40,7 @@ class NumberStyle(msgspec.Struct, frozen=True, tag="number", omit_defaults=True)
     grouping: str = ""
     prefix: str = ""
     suffix: str = ""
+    power: Literal[0, 3, 6, 9, 12] = 0
 
     def __post_init__(self) -> None:
         if max(self.digits, self.decimals) > 400:
@@ -48,7 +51,7 @@ class NumberStyle(msgspec.Struct, frozen=True, tag="number", omit_defaults=True)
         return [self._write(number) for number in as_numbers(cells).tolist()]
 
     def _write(self, number: float) -> str:
-        size = abs(number)
+        size = float(Decimal(repr(abs(number))).scaleb(-self.power))  # a division would add digits
         if size and not 1e-9 <= size < 1e16:
             text = repr(size).replace(".", self.mark)
         else:

@@ -9,8 +9,8 @@ import pandas as pd
 
 from squnitary.tables.columns.cells import as_numbers, as_seconds, map_labels
 
-# YYYYMMDD, perhaps with HHMM or HHMMSS. Other years are more likely to be amounts or codes.
-_COMPACT = re.compile(r"((?:1[89]|2[01])\d\d|9999)(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?")
+# YYYYMM, perhaps with DD, HHMM and SS. Other years are more likely to be amounts or codes.
+_COMPACT = re.compile(r"((?:1[89]|2[01])\d\d|9999)(\d\d)(?:(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?)?")
 _CALENDAR_CYCLE = 146_097 * 86_400
 _OFFSET = re.compile(r"\d:\d\d(?:[.,]\d+)? ?(?:Z|([+-])(\d\d):?(\d\d)?)$")
 
@@ -84,12 +84,12 @@ def as_offsets(cells: pd.Series) -> np.ndarray:
 
 
 def as_compact_seconds(cells: pd.Series) -> np.ndarray:
-    """(rows,) from integers or text such as 20240131 and 20240131093000, and otherwise NaN."""
+    """(rows,) from integers or text such as 202401, 20240131 and 20240131093000, or else NaN."""
     return map_labels(cells, lambda labels: as_seconds(labels.map(_compact_to_iso)))
 
 
 def compact_digits(cells: pd.Series) -> int:
-    """8, 12 or 14 if a column of dates is written compactly, and otherwise 0."""
+    """6, 8, 12 or 14 if a column of dates is written compactly, and otherwise 0."""
     if pd.api.types.is_datetime64_any_dtype(cells.dtype):
         return 0
     numbers = as_numbers(cells.dropna())
@@ -110,7 +110,10 @@ def as_compact(times: pd.Series, digits: int) -> pd.Series:
 
 def _compact_to_iso(text: str) -> str:
     match = _COMPACT.fullmatch(text)
-    return "{}-{}-{} {}:{}:{}".format(*match.groups("00")) if match else ""
+    if not match:
+        return ""
+    year, month, _, *clock = match.groups("00")
+    return f"{year}-{month}-{match[3] or '01'} {':'.join(clock)}"
 
 
 def _parse_offset(text: str) -> float:

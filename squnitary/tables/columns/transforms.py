@@ -20,6 +20,8 @@ _MOST_PEAKS = 1000
 _PEAK_CHANCE = 0.01  # that smoothing alone would give a value so many rows
 _LEAST_PEAK_ROWS = 4
 _WIDE_GAP = 2  # times the range of the middle four fifths of the rows
+_NEIGHBOURS = 4  # gaps on each side, with which one is compared
+_GROUP_GAP = 3  # times their sum. In a smooth density, about one gap in 3,000 is so long
 _ROWS_IN_GAP = 0.02  # the weight of all the values within a wide gap
 _LONE_SPREAD = 0.05  # of the nearer gap, on each side of a value that stands alone
 
@@ -91,13 +93,16 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
         values = np.interp(levels, knot_levels, knots) - low_scale * below + high_scale * above
         return np.floor(values + 0.5) if self.integer else values
 
-    def edges(self, bins: int, grid: Grid | None = None) -> tuple[float, ...]:
+    def edges(self, bins: int, grid: Grid | None, gaps: np.ndarray) -> tuple[float, ...]:
         """Levels that cut the column into at most `bins` bins, narrower towards its ends.
 
-        No integer or spike is cut in two, nor the values that round to one of the `grid`.
+        No integer or spike is cut in two, nor the values that round to one of the `grid`. No
+        bin spans one of the values `gaps`, which part groups of rows that lie far apart.
         """
-        even = np.arange(1, bins) / bins
+        gaps = gaps[: bins // 4]
+        even = np.arange(1, bins - len(gaps)) / (bins - len(gaps))
         wanted = 0.2 * even + 0.8 * (1 - np.cos(np.pi * even)) / 2
+        wanted = np.r_[wanted, np.mean(self.interval(gaps, gaps), axis=0)]
         values = self.inverse(wanted)
         margin = 0 if grid is None else grid.spacing / 2
         values = values if grid is None else grid.round(values)
@@ -136,7 +141,13 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
         return log_beyond + np.log(_POWER) - np.log(start)
 
 
-def fit_transform(values: np.ndarray, integer: bool, step: float = 0) -> Transform:
+def fit_transform(
+    values: np.ndarray,
+    integer: bool,
+    step: float = 0,
+    tails: tuple[float, float] = (0, 0),
+    spikes: tuple[float, ...] = (),
+) -> Transform:
     """A transform in which frequent values keep their frequencies, and the rest are smoothed.
 
     Args:
@@ -144,10 +155,13 @@ def fit_transform(values: np.ndarray, integer: bool, step: float = 0) -> Transfo
         integer: Whether the column holds only integers.
         step: What other values are rounded to, if anything. A frequent value then stands for all
             that round to it, unless it is a spike.
+        tails: The least mass below the smallest value, and above the greatest.
+        spikes: Values that are spikes if they repeat at all.
     """
     distinct, counts = np.unique(values, return_counts=True)
     margin = 0.5 if integer else 0.0
     certain = counts >= max(8, len(values) / 500) if integer else _is_spike(counts)
+    certain |= np.isin(distinct, spikes) & (counts > 1)
     half_step = margin or step / 2
     frequent = certain | _is_peak(distinct, counts, certain, half_step)
     radii = np.where(certain, margin, half_step)[frequent]
@@ -178,8 +192,11 @@ def fit_transform(values: np.ndarray, integer: bool, step: float = 0) -> Transfo
 
     low_mass, low_scale = _lower_tail(distinct, counts, margin)
     high_mass, high_scale = _lower_tail(-distinct[::-1], counts[::-1], margin)
-    levels = low_mass + (1 - low_mass - high_mass) * rows / len(values)
     scales = (low_scale, high_scale)
+    if any(tails):  # whose mean distance is then the column's spread
+        low_mass, high_mass = np.maximum((low_mass, high_mass), tails)
+        scales = tuple(np.maximum(scales, np.sign(tails) * (_POWER - 1) * values.std()).tolist())
+    levels = low_mass + (1 - low_mass - high_mass) * rows / len(values)
     return Transform(tuple(knots.tolist()), tuple(levels.tolist()), scales, integer)
 
 
@@ -231,10 +248,27 @@ def _smooth_cdf(
 
 
 def _are_wide(distinct: np.ndarray, counts: np.ndarray, margin: float) -> np.ndarray:
-    """Which gaps between neighbouring values part outliers from the rest."""
+    """Which gaps between neighbouring values part outliers, or a group, from the rest."""
     low, high = np.quantile(distinct, [0.1, 0.9], weights=counts, method="inverted_cdf")
     gaps = np.diff(distinct)
-    return gaps > _WIDE_GAP * max(high - low, np.median(gaps), 2 * margin)
+    is_wide = gaps > _WIDE_GAP * max(high - low, np.median(gaps), 2 * margin)
+    return is_wide | _part_groups(distinct)
+
+
+def _part_groups(distinct: np.ndarray) -> np.ndarray:
+    """Which gaps are far longer than the span of the next few values, on either side."""
+    spans = distinct[_NEIGHBOURS:] - distinct[:-_NEIGHBOURS]
+    too_few = np.full(min(_NEIGHBOURS, len(distinct)), np.inf)
+    beside = np.maximum(np.r_[too_few, spans][:-1], np.r_[spans, too_few][1:])
+    return np.diff(distinct) > _GROUP_GAP * beside
+
+
+def gaps_between_groups(values: np.ndarray) -> np.ndarray:
+    """The middle of each gap that parts (rows,) values into groups, the longest first."""
+    distinct = np.unique(values)
+    gaps = np.diff(distinct)
+    places = np.flatnonzero(_part_groups(distinct))
+    return (distinct[places] + gaps[places] / 2)[np.argsort(-gaps[places])]
 
 
 def _averaged_histograms(
@@ -266,7 +300,9 @@ def _lower_tail(distinct: np.ndarray, counts: np.ndarray, margin: float) -> tupl
     scale = np.mean(distinct[inner] - distinct[:inner]) * (_POWER - 1)
     smallest = distinct[0]
     if smallest == 0 or counts[0] >= 5:
-        return _MASS_BEYOND_BOUND, float(scale)
+        # A few dozen rows do not prove a bound, but for that of zero.
+        doubt = min(0.9 ** counts.sum(), 1 / (counts.sum() + 2)) if smallest else 0
+        return max(_MASS_BEYOND_BOUND, doubt), float(scale)
     if smallest > 0:
         # A positive column stays positive, but for one part in a thousand of this tail.
         scale = min(scale, (smallest + margin) / 9)

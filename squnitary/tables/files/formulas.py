@@ -6,7 +6,7 @@ sees a new cell after each such separator or line break inside the text. So thos
 
 import re
 
-from squnitary.tables.files.notation import CURRENCY, NUMBER
+from squnitary.tables.columns.notation import CURRENCY, NUMBER
 
 _SEPARATORS = ",;\t|\r\n"
 _SIGNS = "=+\\-@＝＋－＠"  # some spreadsheets read the full-width signs as the plain ones

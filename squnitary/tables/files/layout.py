@@ -1,4 +1,4 @@
-"""Finding the table in a CSV file: its delimiter, its header row and its cells, all as text."""
+"""Finding the table in a CSV file: its dialect, its header row and its cells, all as text."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from collections import Counter
 import clevercsv
 import pandas as pd
 
-from squnitary.tables.files.notation import NUMBER
+from squnitary.tables.columns.notation import NUMBER
 from squnitary.tables.notes import note
 
 _DELIMITERS = [",", ";", "\t", "|"]
@@ -38,8 +38,41 @@ def read_cells(text: str, header_row: int | None) -> tuple[pd.DataFrame, str]:
     lines = text[:_LAYOUT_CHARACTERS].splitlines()[max((header_row or 0) - 1, 0) :]
     dialect = clevercsv.Sniffer().sniff("\n".join(lines[:_LAYOUT_ROWS]), _DELIMITERS)
     delimiter = (dialect and dialect.delimiter) or ","  # a single column has none
-    stream = io.StringIO(_without_spaces_around_quotes(text, delimiter), newline="")
-    all_rows = dict(enumerate(csv.reader(stream, delimiter=delimiter, strict=True), 1))
+    # Apostrophes and backslashes are common in plain text, so they count as quotes and escapes only
+    # if the usual reading fails, or if they enclose the names or many cells.
+    boundary = re.escape(delimiter)
+    enclosed = re.compile(rf"(?:^|{boundary}) *'[^'=+@-][^']*' *(?:$|{boundary})")
+    is_enclosed = [bool(enclosed.search(line)) for line in lines[:_LAYOUT_ROWS]]
+    is_single = dialect and dialect.quotechar == "'" and (is_enclosed[0] or sum(is_enclosed) >= 10)
+    errors = []
+    for quote, escape in itertools.product("'\"" if is_single else "\"'", ("", "\\")):
+        if errors and not (quote in text + '"' and escape in text):
+            continue
+        try:
+            return _table(_rows(text, delimiter, quote, escape), header_row), delimiter
+        except (ValueError, csv.Error) as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _rows(text: str, delimiter: str, quote: str, escape: str) -> NumberedRows:
+    if escape:  # before any other character a backslash stands for itself, as in the hole \N
+        special = delimiter + quote + "\\\r\n"
+        text = re.sub(r"(?s)\\(.)", lambda m: m[0] if m[1] in special else "\\" + m[0], text)
+    elif quote == '"':
+        text = _without_spaces_around_quotes(text, delimiter)
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        quotechar=quote,
+        escapechar=escape or None,
+        skipinitialspace=bool(escape) or quote != '"',
+        strict=True,
+    )
+    return dict(enumerate(reader, 1))
+
+
+def _table(all_rows: NumberedRows, header_row: int | None) -> pd.DataFrame:
     rows = {n: row for n, row in all_rows.items() if "".join(row).strip()}
     if not rows:
         raise ValueError("It is empty.")
@@ -56,7 +89,7 @@ def read_cells(text: str, header_row: int | None) -> tuple[pd.DataFrame, str]:
     if empty_rows:
         note(f"Empty rows are left out: {empty_rows:,}.")
     body = {n: row for n, row in rows.items() if n > header_row}
-    return _without_totals(_under_header(body, names)), delimiter
+    return _without_totals(_under_header(body, names))
 
 
 def _find_header(rows: NumberedRows) -> int:

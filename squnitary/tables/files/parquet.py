@@ -7,7 +7,7 @@ turns integers into floats beside a null.
 import decimal
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from narwhals.typing import IntoDataFrame
 from squnitary.files import replacing
 from squnitary.tables.columns.cells import as_numbers, label
 from squnitary.tables.columns.clocks import as_durations
-from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.columns.names import matching_names, with_names, with_text_names
 from squnitary.tables.notes import note
 
 MAGIC = b"PAR1"  # a Parquet file starts and ends with it
@@ -84,6 +84,27 @@ def filled_frame(frame: IntoDataFrame, fill: Callable[[pd.DataFrame], pd.DataFra
     values = _values(table)
     table = filled_table(table, values, fill(values))
     return nw.from_arrow(table, backend=wrapped.implementation).to_native()
+
+
+def in_columns(frame: Any, names: list[str], needed: Collection[str]) -> Any:
+    """Any library's data frame with just these columns, matched in any letter case.
+
+    One that it lacks is added empty, unless it is `needed`, so that the model reports it.
+    """
+    if isinstance(frame, pd.DataFrame):
+        frame = with_names(frame, names)
+        return frame.reindex(columns=[n for n in names if n in frame.columns or n not in needed])
+    wrapped = nw.from_native(frame, eager_only=True)
+    wrapped = wrapped.rename(matching_names(wrapped.columns, names))
+    absent = [name for name in names if name not in wrapped.columns and name not in needed]
+    wrapped = wrapped.with_columns(nw.lit(None, nw.Float64).alias(name) for name in absent)
+    return wrapped.select([name for name in names if name in wrapped.columns]).to_native()
+
+
+def as_library(frame: Any, library: str) -> Any:
+    """A data frame as one of "pandas" or "polars", with the type of each column kept."""
+    wrapped = nw.from_native(frame, eager_only=True)
+    return wrapped.to_pandas() if library == "pandas" else wrapped.to_polars()
 
 
 def write_parquet(tables: list[pa.Table], path: str | os.PathLike[str]) -> None:

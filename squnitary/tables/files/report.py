@@ -13,7 +13,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from squnitary.tables.columns.kinds import Categories, Column, Numbers
+from squnitary.tables.columns.column import Column, Ignored
+from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.model.tallies import ColumnTally, PairTally, Tallies, shown_columns
 
 SUFFIXES = (".html", ".htm", ".svg", ".pdf", ".png")
@@ -34,7 +35,7 @@ _EXPLANATION = (
 
 
 def write_report(
-    path: Path, columns: Sequence[Column], real: Tallies, drawn: Tallies, title: str
+    path: Path, columns: Sequence[Column | Ignored], real: Tallies, drawn: Tallies, title: str
 ) -> None:
     """Write the page in the format of the path's suffix, which is one of `SUFFIXES`."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -55,9 +56,7 @@ def write_report(
     path.write_text(head + style + svg[svg.index("<svg") :], "utf-8")
 
 
-def _figure(
-    columns: list[Categories | Numbers], real: Tallies, drawn: Tallies, title: str
-) -> Figure:
+def _figure(columns: list[Column], real: Tallies, drawn: Tallies, title: str) -> Figure:
     column_rows = math.ceil(len(columns) / _ACROSS)
     rows = column_rows + math.ceil(2 * len(real.pairs) / _ACROSS)
     height = rows * _PANEL_INCHES[1] + 0.8
@@ -94,11 +93,12 @@ def _draw_pair(
         axes.set_yticks(*ticks[pair.second])
 
 
-def _ticks(column: Categories | Numbers, tally: ColumnTally) -> tuple[np.ndarray, list[str]]:
+def _ticks(column: Column, tally: ColumnTally) -> tuple[np.ndarray, list[str]]:
     """Places, counted in groups, and their texts."""
-    if isinstance(column, Categories):
-        texts = [_short(str(label), _LONGEST_LABEL) for label in column.labels[: len(tally.counts)]]
-        if len(column.labels) > len(texts):
+    if not isinstance(column, Numbers):
+        labels = column.decode(np.arange(len(tally.counts)))
+        texts = [_short(str(label), _LONGEST_LABEL) for label in labels]
+        if column.states > len(texts):
             texts[-1] = "(the others)"
         return np.arange(len(texts)), texts
     if len(tally.cuts) < 2:
@@ -107,7 +107,7 @@ def _ticks(column: Categories | Numbers, tally: ColumnTally) -> tuple[np.ndarray
     middles = tally.cuts[0] + size * (
         np.arange(0, len(tally.counts), 1 + len(tally.counts) // 6) - 0.5
     )
-    values = column.rounded(middles, -np.inf, np.inf)
+    values = column.rounded(middles, -np.inf, np.inf, is_mean=True)
     cells = column.decode(values)
     texts = cells.map("{:.5g}".format) if column.kind == "continuous" else cells.astype(str)
     return (values - tally.cuts[0]) / size + 0.5, [text[:16] for text in texts]

@@ -9,8 +9,9 @@ import pandas as pd
 from msgspec.structs import replace
 
 from squnitary.tables.columns.cells import SECONDS, as_numbers, as_seconds
-from squnitary.tables.columns.kinds import Categories, Column, Numbers
+from squnitary.tables.columns.column import Column, Ignored
 from squnitary.tables.columns.names import matching_names
+from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.columns.styles import NumberStyle, Style
 from squnitary.tables.columns.times import as_clock_seconds, as_offsets, compact_digits
 from squnitary.tables.files import parquet
@@ -33,7 +34,7 @@ class Result(NamedTuple):
 def write_results(
     sheet: Sheet,
     results: Sequence[Result],
-    columns: Sequence[Column],
+    columns: Sequence[Column | Ignored],
     training_styles: Mapping[str, Style],
     path: str | os.PathLike[str] | None,
 ) -> None:
@@ -85,12 +86,12 @@ def write_results(
     write_table(pd.concat(frames), path, sheet, interval_styles)
 
 
-def suits(style: Style | None, column: Column) -> bool:
+def suits(style: Style | None, column: Column | Ignored) -> bool:
     """Whether the column's new cells are to be written in this style. Labels are text already."""
     if style is None:
         return False
-    if isinstance(column, Categories) and column.kind == "constant":
-        constant = pd.Series(column.labels)
+    if isinstance(column, Column) and column.kind == "constant":
+        constant = column.decode(np.zeros(1))
         if isinstance(style, NumberStyle):
             return bool(abs(as_numbers(constant)[0]) < 1e15)  # a float would round a longer code
         return not np.isnan(as_seconds(constant)[0])
@@ -104,7 +105,9 @@ def with_mark(style: Style | None, mark: str) -> Style | None:
     return replace(style, mark=mark, grouping=style.grouping.replace(mark, ""))
 
 
-def _columns_by_sheet_name(sheet: Sheet, columns: Sequence[Column]) -> dict[str, Column]:
+def _columns_by_sheet_name(
+    sheet: Sheet, columns: Sequence[Column | Ignored]
+) -> dict[str, Column | Ignored]:
     by_name = {column.name: column for column in columns if column.is_written}
     names = list(sheet.cells.columns)
     model_name = {name: name for name in names if name in by_name}
@@ -123,7 +126,7 @@ def _cells_with_new_text(
     return cells
 
 
-def _typed(values: pd.DataFrame, columns: Mapping[str, Column]) -> pd.DataFrame:
+def _typed(values: pd.DataFrame, columns: Mapping[str, Column | Ignored]) -> pd.DataFrame:
     """Plain text as the types of the model's ordered columns. Other columns stay text."""
     result = values.map(str, na_action="ignore").astype("string")
     for name, column in columns.items():
@@ -144,7 +147,7 @@ def _as_times(cells: pd.Series, column: Numbers) -> pd.Series:
     whole, fraction = np.divmod(seconds, 1)  # apart, since a float has too few digits for both
     microseconds = np.round(1e6 * fraction).astype("timedelta64[us]")
     times = pd.Series(whole.astype("datetime64[s]") + microseconds)
-    if column.zone is None:
+    if column.form.zone is None:
         return times
-    converted = times.dt.tz_localize("UTC").dt.tz_convert(column.zone.name)
-    return converted.mask(np.isnan(as_offsets(cells)), column.zone.localize(times))
+    converted = times.dt.tz_localize("UTC").dt.tz_convert(column.form.zone.name)
+    return converted.mask(np.isnan(as_offsets(cells)), column.form.zone.localize(times))

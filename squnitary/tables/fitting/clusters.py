@@ -19,6 +19,7 @@ _POOLED_ROWS = 6  # beyond one for each dimension, that the typical covariance c
 _DIAGONAL_ROWS = 0.3  # that its diagonal counts for, which keeps exact formulas invertible
 _LEAST_VARIANCE = 1e-7
 _SWEEPS = 4  # after each doubling of the clusters
+_SPARSE = 0.7  # of the rows. A column with fewer cells is slow to mix
 _FREED = 4  # variables whose holes a sweep integrates out, each in a pass of its own
 _CHUNK_VALUES = 1 << 17  # which stay in the cache
 
@@ -49,6 +50,7 @@ class Sampler:
         rng: np.random.Generator,
     ) -> None:
         self.states = states
+        self.masses = masses
         self.cuts = cuts
         self.rng = rng
         self.labels = Labels(states, {v: own for v, own in enumerate(masses) if v not in cuts})
@@ -101,6 +103,8 @@ class Sampler:
         names = []
         values = []
         for _ in range(count):
+            if len(self._names) == 1:
+                self._draw_holes_by_regression()
             self._draw_values(self.normals(self.cluster_of, self.values, weights))
             normals = self.normals(self.cluster_of, self.values, weights)
             precisions = np.linalg.inv(normals.covariances)
@@ -150,6 +154,25 @@ class Sampler:
         noise = np.sqrt(diagonal) + np.tril(self.rng.standard_normal(diagonal.shape), -1)
         roots = np.linalg.solve(np.linalg.cholesky(freedom * normals.covariances).mT, noise)
         return roots @ roots.mT
+
+    def _draw_holes_by_regression(self) -> None:
+        """In a single cluster, draw a sparse column's holes by a regression on its observed rows.
+
+        Covariances that count the filled holes forget only the observed share of their error in a
+        sweep. With a tenth observed, the chain would take a hundred sweeps to leave its start.
+        """
+        known = np.sum(~self.is_hole, axis=0)
+        is_sparse = (known < _SPARSE * len(self.values)) & (known > 3 * len(self.cuts) + 3)
+        for place in np.flatnonzero(is_sparse):
+            holes = self.is_hole[:, place]
+            terms = np.where(np.arange(len(self.cuts)) == place, 1, self.values)
+            seen = terms[~holes]
+            root = np.linalg.cholesky(np.linalg.inv(seen.T @ seen + 1e-3 * np.eye(len(self.cuts))))
+            slopes = root @ (root.T @ (seen.T @ self.values[~holes, place]))
+            squares = np.sum((self.values[~holes, place] - seen @ slopes) ** 2)
+            sd = np.sqrt(squares / self.rng.chisquare(len(seen) - len(slopes)))
+            slopes += sd * root @ self.rng.standard_normal(len(slopes))
+            self.values[holes, place] = self.rng.normal(terms[holes] @ slopes, sd)
 
     def _draw_values(self, normals: Normals) -> None:
         precisions = self._drawn_precisions(normals)

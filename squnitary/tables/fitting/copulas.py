@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+_MOST_LOSS = 0.7  # of the variance in any direction, when correlations are strengthened
+
 
 class Copula(NamedTuple):
     orders: dict[int, np.ndarray]  # for each label, its states from the lowest bin to the highest
@@ -64,11 +66,19 @@ def fit_copula(
             freedom[place] += len(orders[variable]) - 2
             place_bins(place, variable)
 
-    pooled = _second_moments(scores)
+    # A hole has the score 0, which would weaken its label's correlations by the root of the share
+    # that is observed. Undoing that may leave no valid covariance, so it is done only in part.
+    observed = np.r_[np.ones(numbers), [max(np.mean(states[v] >= 0), 0.05) for v in labels]]
+    weak = _second_moments(scores)
+    strong = weak / np.sqrt(np.outer(observed, observed))
+    np.fill_diagonal(strong, np.diag(weak))
+    root = np.linalg.inv(np.linalg.cholesky(weak))
+    loss = -np.linalg.eigvalsh(root @ (strong - weak) @ root.T).min(initial=0)
+    pooled = weak + (strong - weak) * _MOST_LOSS / max(loss, _MOST_LOSS)
     variances = np.diag(pooled)
     explained = (1 - 1 / (variances * np.diag(np.linalg.inv(pooled))))[numbers:]
     # James and Stein: as much as chance would explain is left out.
-    by_chance = freedom / (rows - len(sizes) + 1)
+    by_chance = freedom / (rows - len(sizes) + 1) / observed[numbers:]
     kept = np.sqrt(1 - by_chance / np.maximum(explained, by_chance))
     # A label that is nearly constant in a cluster can tell little there.
     kept = kept * np.minimum(spreads / np.sqrt(np.average(spreads**2, 0, sizes)), 1)

@@ -14,15 +14,17 @@ from squnitary.bases import Categorical
 from squnitary.circuit import build
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
-from squnitary.tables.columns.kinds import Categories, Numbers
+from squnitary.tables.columns.column import Column
+from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.fitting import start
 from squnitary.tables.fitting.clusters import Sampler
+from squnitary.tables.fitting.groups import group_margins, separate_groups
 from squnitary.tables.fitting.scales import MOST_ORDERED, distinct_scales
-from squnitary.tables.fitting.training import trained
+from squnitary.tables.fitting.training import Weights, part_way, train
 from squnitary.tables.model import inquiry
-from squnitary.tables.model.evidence import Evidence
 from squnitary.tables.model.fits import Fits
 from squnitary.tables.notes import note, require_count
+from squnitary.tables.rules.schema import Evidence
 
 MAX_WIDTH = 16
 MAX_COMPONENTS = 1024
@@ -72,7 +74,7 @@ class Setting(NamedTuple):
 
 
 def learn(
-    columns: Sequence[Categories | Numbers],
+    columns: Sequence[Column],
     states: np.ndarray,
     held_out: np.ndarray | None,
     options: Options,
@@ -80,24 +82,26 @@ def learn(
     """Fit (rows, variables) `states`, choosing settings on `held_out` or else on some of them."""
     rng = np.random.default_rng(options.seed)
     states = rng.permutation(states)[: _most_rows(columns)]
+    count = 0 if held_out is not None else min(len(states) // 5, _VALIDATION_ROWS)
     learner = _Learner(columns, states, options, rng)
     if len(states) < _LEAST_ROWS or len(columns) == 1:
         if len(columns) > 1:
             note(f"With fewer than {_LEAST_ROWS} rows, the columns are taken to be independent.")
         return start.as_mixture([learner.independent], [1], learner.circuit), None
     if options.epochs == 0:
-        [fit] = learner.fit(Setting("ranks", options.components or 1))
-        exact = start.with_margins(fit, learner.masses)
-        return learner.blended([exact], [1]), None
-    count = min(len(states) // 5, _VALIDATION_ROWS) if held_out is None else 0
-    validation = states[:count] if held_out is None else held_out
+        return learner.blended(learner.fit(Setting("ranks", options.components or 1)), [1]), None
+    held_out = learner.set_groups_apart(held_out)
+    validation = learner.states[:count] if held_out is None else held_out
     with threadpool_limits(1, "blas"):  # the matrices are small, and the chains take the cores
-        return learner.finish(learner.search(states[count:][:_SEARCH_ROWS], validation))
+        shares, trial = learner.search(learner.states[count:][:_SEARCH_ROWS], validation)
+        # The trial's rows are the later ones.
+        trial = trial._replace(
+            members=np.pad(trial.members, ((0, 0), (count, 0)), constant_values=-1)
+        )
+        return learner.finish(shares, trial, validation)
 
 
-def learn_core(
-    columns: Sequence[Categories | Numbers], rows: Evidence, width: int | None, seed: int
-) -> Mixture:
+def learn_core(columns: Sequence[Column], rows: Evidence, width: int | None, seed: int) -> Mixture:
     """One cluster of the likeliest rows, on which outliers have no hold.
 
     Each round fits the rows that the last found likeliest (Rousseeuw and Van Driessen, 1999).
@@ -119,7 +123,7 @@ def learn_core(
     return core
 
 
-def _most_rows(columns: Sequence[Categories | Numbers]) -> int:
+def _most_rows(columns: Sequence[Column]) -> int:
     """How many to learn from, for a sweep to take under a second."""
     ordered = min(sum(isinstance(column, Numbers) for column in columns), MOST_ORDERED)
     row_work = (ordered + 8) ** 2 + 4 * len(columns)
@@ -131,7 +135,7 @@ class _Learner:
 
     def __init__(
         self,
-        columns: Sequence[Categories | Numbers],
+        columns: Sequence[Column],
         states: np.ndarray,
         options: Options,
         rng: np.random.Generator,
@@ -141,9 +145,10 @@ class _Learner:
         self.options = options
         self.rng = rng
         self.masses = [column.masses for column in columns]
-        self.unordered = {v for v, column in enumerate(columns) if isinstance(column, Categories)}
+        self.unordered = {v for v, column in enumerate(columns) if not isinstance(column, Numbers)}
         self.scales = distinct_scales(columns)
         self.independent = start.independent(self.masses)
+        self.groups: list[start.Clusters] = []
         graph = chow_liu(states, categorical=self.unordered)
         width = options.width or _WIDTH
         self.circuit = build(graph, [Categorical(c.states) for c in columns], width=width)
@@ -151,8 +156,30 @@ class _Learner:
         size = max(self.circuit.num_parameters, 2 * len(columns) ** 2)
         self.room = options.components or int(np.clip(25_000_000 // size, 1, MAX_COMPONENTS))
 
-    def search(self, train: np.ndarray, validation: np.ndarray) -> dict[Setting, float]:
-        """The share of each setting that is worth a fit to all rows.
+    def set_groups_apart(self, held_out: np.ndarray | None) -> np.ndarray | None:
+        """Take the separate groups out of the rows, and give the validation rows that remain."""
+        for variable, state in separate_groups(self.columns, self.states):
+            rows = self.states[:, variable] == state
+            group = self.states[rows]
+            margins = group_margins(self.columns, group, self.states[~rows])
+            self.groups.append(start.independent(margins)._replace(sizes=rows.sum(keepdims=True)))
+            self.states = self.states[~rows]
+            if held_out is not None and np.any(held_out[:, variable] != state):
+                held_out = held_out[held_out[:, variable] != state]
+            # The clusters must not expect what only the group has, or they would claim its rows.
+            for place, masses in enumerate(self.masses):
+                is_theirs = np.isin(
+                    np.arange(len(masses)), np.setdiff1d(group[:, place], self.states[:, place])
+                )
+                masses = np.where(is_theirs, 1e-3, 1) * masses
+                self.masses[place] = masses / masses.sum()
+        self.independent = start.independent(self.masses)
+        return held_out
+
+    def search(
+        self, train: np.ndarray, validation: np.ndarray
+    ) -> tuple[dict[Setting, float], start.Clusters]:
+        """The share of each setting that is worth a fit to all rows, and the best one's fit.
 
         All scales are compared with few clusters, and the best get more while that helps.
         """
@@ -165,6 +192,7 @@ class _Learner:
         counts = [self.options.components] if self.options.components else counts
         chains = {s: Sampler(train, self.masses, cuts, self.rng) for s, cuts in self.scales.items()}
         scores: dict[Setting, np.ndarray] = {}
+        fits = {}
         # Each scoring is compiled, so the counts that every scale gets are scored together.
         for stage in (counts[:3], *([count] for count in counts[3:])):
             tried = {}
@@ -173,6 +201,7 @@ class _Learner:
                 fit = start.next_clusters(chain, self.unordered, is_drawn=False)
                 tried[Setting(scale, count)] = fit
             scores |= zip(tried, self._scores(list(tried.values()), validation), strict=True)
+            fits |= tried
             means = {setting: logs.mean() for setting, logs in scores.items()}
             for setting in tried:
                 self.options.say(f"  {setting!s:<32} {means[setting]:10.3f}")
@@ -182,16 +211,19 @@ class _Learner:
             rivals = [s for s in others if s.clusters == best.clusters == _COMPARED_CLUSTERS]
             close = [s for s in rivals[:1] if means[s] > means[best] - _CLOSE]
             chains = {s.scale: chains[s.scale] for s in (best, *close)}
-        shares = _useful_shares(scores, self.room / growth)
+        shares = _useful_shares(_simplest(scores), self.room / growth)
+        trial = fits[next(iter(shares))]
         if self.options.components:
-            return shares
+            return shares, trial
         # All rows get clusters of the size that suited the searched ones.
         return {
             s._replace(clusters=int(s.clusters * growth)) if s.clusters > 1 else s: share
             for s, share in shares.items()
-        }
+        }, trial
 
-    def finish(self, shares: Mapping[Setting, float]) -> tuple[Mixture, Fits]:
+    def finish(
+        self, shares: Mapping[Setting, float], trial: start.Clusters, validation: np.ndarray
+    ) -> tuple[Mixture, Fits]:
         """Fit each setting to all rows, as often as its share allows, and train the whole."""
         is_trained = bool(self.options.epochs) or len(self.states) >= _LEAST_TRAINED_ROWS
         spare = self.room - sum(setting.clusters for setting in shares)
@@ -213,13 +245,13 @@ class _Learner:
         # NumPy lets other threads run only while it works on large arrays.
         by_chain = Parallel(n_jobs=-1 if is_trained else 1, require="sharedmem")(jobs)
         fits = [fit for own in by_chain for fit in own]  # pyright: ignore[reportOptionalIterable]
-        mixture = self.blended(fits, weights)
-        if is_trained:
-            members = [fit.members for fit in fits]
-            mixture = trained(mixture, self.states, members, self.options.epochs, self.rng)
-        fits.append(self.independent)
-        by_setting = np.split([len(fit.sizes) for fit in fits], np.cumsum(counts))
-        sizes = tuple(tuple(own.tolist()) for own in by_setting)
+        trained = self._trained(fits, trial, validation) if is_trained else None
+        mixture = self.blended(fits, weights, trained)
+        fits += [*self.groups, self.independent]
+        by_setting = np.split(
+            [len(fit.sizes) for fit in fits], np.cumsum(counts + [1] * len(self.groups))
+        )
+        sizes = tuple(tuple(part.tolist()) for part in by_setting)
         support = np.concatenate([fit.support for fit in fits])
         return mixture, Fits(len(self.states), sizes, tuple(map(tuple, support.tolist())))
 
@@ -235,11 +267,49 @@ class _Learner:
         chain.grow(setting.clusters)
         return [start.next_clusters(chain, self.unordered, is_drawn) for _ in range(count)]
 
-    def blended(self, fits: Sequence[start.Clusters], shares: Sequence[float]) -> Mixture:
-        """With one more component of independent columns, so that no row is all but impossible."""
-        # More than one row's worth of it would weaken every relation in the draws.
-        shares = [*shares, 1 / len(self.states)]
-        return start.as_mixture([*fits, self.independent], shares, self.circuit)
+    def blended(
+        self,
+        fits: Sequence[start.Clusters],
+        shares: Sequence[float],
+        weights: Weights | None = None,
+    ) -> Mixture:
+        """The fits with these weights or their own, the groups, and one more component.
+
+        That has independent columns, so that no row is all but impossible. More than one row's
+        worth of it would weaken every relation in the draws.
+        """
+        others = [*self.groups, self.independent]
+        shares = [*shares, *(fit.sizes[0] / len(self.states) for fit in others)]
+        if weights is not None:
+            more = start.weights_of(others, self.circuit)
+            weights = {layer: np.concatenate([weights[layer], more[layer]]) for layer in more}
+        return start.as_mixture([*fits, *others], shares, self.circuit, weights)
+
+    def _trained(
+        self, fits: Sequence[start.Clusters], trial: start.Clusters, validation: np.ndarray
+    ) -> Weights:
+        """The fits' weights, with as much of their training as the validation rows gain from.
+
+        The fits have seen those rows. So a `trial` that has not is trained beside them, and judged.
+        """
+        first = start.weights_of([trial, *fits], self.circuit)
+        last = train(
+            self.circuit, first, [trial, *fits], self.states, self.options.epochs, self.rng
+        )
+        of_trial, of_fits = (
+            [{layer: weight[part] for layer, weight in end.items()} for end in (first, last)]
+            for part in (slice(len(trial.sizes)), slice(len(trial.sizes), None))
+        )
+        rows = Evidence(validation, np.zeros(len(validation)))
+        means = {}
+        for fraction in (0, 0.5, 1) if last is not first and not self.options.epochs else ():
+            weights = part_way(self.circuit, *of_trial, fraction, [trial])
+            means[fraction] = inquiry.log_probabilities(
+                self.blended([trial], [1], weights), rows
+            ).mean()
+            self.options.say(f"  With {fraction:4.0%} of the training {means[fraction]:17.3f}")
+        fraction = max(means, key=means.__getitem__, default=int(last is not first))
+        return part_way(self.circuit, *of_fits, fraction, fits) if fraction else of_fits[0]
 
     def _scores(self, fits: Sequence[start.Clusters], validation: np.ndarray) -> list[np.ndarray]:
         """For each fit with the independent component, the log probability of each row."""
@@ -247,6 +317,24 @@ class _Learner:
         logs = inquiry.log_terms(mixture, Evidence(validation, np.zeros(len(validation))))
         *parts, rest = np.split(logs, np.cumsum([len(fit.sizes) for fit in fits]), axis=1)
         return [logsumexp(np.hstack([part, rest]), axis=1) + np.log(len(fits)) for part in parts]
+
+
+def _simplest(scores: Mapping[Setting, np.ndarray]) -> Mapping[Setting, np.ndarray]:
+    """The simplest settings that do as well as all together, within a standard error.
+
+    Clusters that the rows do not call for add noise to every draw, and so weaken each relation.
+    """
+
+    def blend(some: Mapping[Setting, np.ndarray]) -> np.ndarray:
+        shares = np.array(list(_shares(some).values()))
+        return logsumexp(list(some.values()), axis=0, b=shares[:, None])  # pyright: ignore
+
+    for scales in (["values"], ["values", "ranks"]):
+        some = {s: logs for s, logs in scores.items() if s.clusters == 1 and s.scale in scales}
+        gains = blend(scores) - blend(some) if some else np.inf
+        if some and np.mean(gains) <= np.std(gains) / np.sqrt(np.size(gains)):
+            return some
+    return scores
 
 
 def _useful_shares(scores: Mapping[Setting, np.ndarray], room: float) -> dict[Setting, float]:

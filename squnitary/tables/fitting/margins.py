@@ -4,7 +4,7 @@ One variable after another has each state rescaled to its target. That needs no 
 the odds ratios between variables as they are. All arrays have a leading axis of components.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,9 +14,14 @@ _SWEEPS = 3  # a cluster starts close to its targets
 
 
 def fit_margins(
-    circuit: Circuit, weights: dict[int, np.ndarray], targets: Sequence[np.ndarray]
+    circuit: Circuit,
+    weights: dict[int, np.ndarray],
+    target: Callable[[int, np.ndarray], np.ndarray],
 ) -> None:
-    """Make the weights unitary in place, with (components, states) probabilities `targets[v]`."""
+    """Make the weights unitary in place, with the margins `target(variable, current ones)`.
+
+    Both are (components, states) probabilities.
+    """
 
     def visit(index: int, density: np.ndarray | None) -> np.ndarray:
         """Fit the variables below a layer, given the reduced density matrix of its units.
@@ -38,13 +43,24 @@ def fit_margins(
         elif density is not None:
             current = np.sum(weight * (density @ weight), axis=1)
             current /= current.sum(axis=1, keepdims=True)
-            weight = weight * np.sqrt(targets[layer.variable] / np.maximum(current, 1e-12))[:, None]
+            weight = (
+                weight
+                * np.sqrt(target(layer.variable, current) / np.maximum(current, 1e-12))[:, None]
+            )
         weights[index], factor = orthonormal(weight)
         return factor
 
     visit(circuit.root, None)
     for _ in range(_SWEEPS):
         visit(circuit.root, np.ones((len(weights[circuit.root]), 1, 1)))
+
+
+def with_total(margins: np.ndarray, sizes: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """(components, states) margins, reweighted so that their average by `sizes` is `total`."""
+    for _ in range(10):
+        margins = margins * total / np.maximum(sizes @ margins, 1e-300)
+        margins /= margins.sum(axis=1, keepdims=True)
+    return margins
 
 
 def orthonormal(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

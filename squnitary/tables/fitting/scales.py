@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from squnitary.tables.columns.kinds import Categories, Numbers
+from squnitary.tables.columns.column import Column
+from squnitary.tables.columns.numbers import Numbers
 
 SCALES = ("ranks", "values", "mixed")
 MOST_ORDERED = 64  # a sweep takes their square for each row and cluster. The rest count as labels
@@ -13,7 +14,7 @@ _FEW_VALUES = 25  # a column whose cells coincide as often as among this many ha
 _BESIDE = 1e-8  # of a level, to step off the edge of a bin
 
 
-def distinct_scales(columns: Sequence[Categories | Numbers]) -> dict[str, dict[int, np.ndarray]]:
+def distinct_scales(columns: Sequence[Column]) -> dict[str, dict[int, np.ndarray]]:
     """`cuts_on` each scale, but for a scale that repeats an earlier one."""
     scales: dict[str, dict[int, np.ndarray]] = {}
     seen = set()
@@ -26,7 +27,7 @@ def distinct_scales(columns: Sequence[Categories | Numbers]) -> dict[str, dict[i
     return scales
 
 
-def cuts_on(scale: str, columns: Sequence[Categories | Numbers]) -> dict[int, np.ndarray]:
+def cuts_on(scale: str, columns: Sequence[Column]) -> dict[int, np.ndarray]:
     """For each variable that the scale orders, the (states + 1,) edges of its bins, from −∞ to ∞.
 
     Args:
@@ -37,7 +38,7 @@ def cuts_on(scale: str, columns: Sequence[Categories | Numbers]) -> dict[int, np
     """
     cuts = {}
     for variable, column in enumerate(columns):
-        if isinstance(column, Categories) or (scale == "mixed" and _has_few_values(column)):
+        if not isinstance(column, Numbers) or (scale == "mixed" and _has_few_values(column)):
             continue
         if len(cuts) == MOST_ORDERED:
             break
@@ -49,12 +50,16 @@ def cuts_on(scale: str, columns: Sequence[Categories | Numbers]) -> dict[int, np
 
 
 def _has_few_values(column: Numbers) -> bool:
-    return bool(np.sum(column.masses**2) * _FEW_VALUES > 1)
+    """Few bins are not enough, for a column that is mostly holes has few as well."""
+    bins = np.arange(column.states)
+    first, last = (column.draw(bins, np.full(len(bins), level)) for level in (0.1, 0.9))
+    values = 1 + (last - first) / column.step if column.step else np.where(first == last, 1, np.inf)
+    return bool(np.sum(column.masses**2 / values) * _FEW_VALUES > 1)
 
 
 def _has_plain_values(column: Numbers) -> bool:
     """Whether each bin has a length, and one that is comparable to the others'."""
-    return column.states > 3 and not column.sentinels and not len(column.cdf.spikes)
+    return column.states > 3 and not column.cdf.sentinels and not len(column.cdf.spikes)
 
 
 def _value_cuts(column: Numbers) -> np.ndarray:

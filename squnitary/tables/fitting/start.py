@@ -11,7 +11,7 @@ from squnitary.models import Mixture
 from squnitary.tables.fitting.clusters import Sampler
 from squnitary.tables.fitting.copulas import fit_copula, normal_edges
 from squnitary.tables.fitting.frequencies import Counts, smoothed, smoothed_by_neighbours
-from squnitary.tables.fitting.margins import fit_margins, orthonormal
+from squnitary.tables.fitting.margins import fit_margins, orthonormal, with_total
 from squnitary.tables.fitting.oscillators import normal_weights
 
 _AVERAGED_SWEEPS = 6
@@ -97,6 +97,10 @@ def next_clusters(chain: Sampler, unordered: set[int], is_drawn: bool) -> Cluste
         margins[variable] = smoothed(label_counts[variable], masses)
     margins |= smoothed_by_neighbours(label_counts, margins)
     margins = {variable: masses + _LEAST_MASS for variable, masses in margins.items()}
+    # Together the clusters give a column without holes its own distribution. With holes, the
+    # observed cells may not be typical.
+    for variable in np.flatnonzero(~np.isnan(chain.states).any(axis=0)).tolist():
+        margins[variable] = with_total(margins[variable], sizes, chain.masses[variable])
     residuals = chain.values - means[chain.cluster_of]
     copula = fit_copula(chain.cluster_of, residuals, covariances, labels, margins, unordered)
     edges |= copula.edges
@@ -113,17 +117,20 @@ def next_clusters(chain: Sampler, unordered: set[int], is_drawn: bool) -> Cluste
     return Clusters(sizes, margins, edges, bins, covariances, support, members)
 
 
-def with_margins(fit: Clusters, masses: Sequence[np.ndarray]) -> Clusters:
-    """The clusters, reweighted so that together they give each variable its (states,) masses."""
-    margins = list(fit.margins)
-    for variable, target in enumerate(masses):
-        for _ in range(30):
-            bent = margins[variable] * target / (fit.sizes @ margins[variable])
-            margins[variable] = bent / bent.sum(axis=1, keepdims=True)
-    return fit._replace(margins=margins)
+def as_mixture(
+    fits: Sequence[Clusters],
+    shares: Sequence[float],
+    circuit: Circuit,
+    weights: dict[int, np.ndarray] | None = None,
+) -> Mixture:
+    """The fits' circuits, each fit with its share."""
+    parts = [fit.sizes / fit.sizes.sum() * share for fit, share in zip(fits, shares, strict=True)]
+    return Mixture.from_layer_weights(
+        circuit, weights or weights_of(fits, circuit), np.concatenate(parts), dtype="float32"
+    )
 
 
-def as_mixture(fits: Sequence[Clusters], shares: Sequence[float], circuit: Circuit) -> Mixture:
+def weights_of(fits: Sequence[Clusters], circuit: Circuit) -> dict[int, np.ndarray]:
     """The circuit of each cluster's normal distribution, reweighted to its own margins."""
     edges = [np.concatenate(own) for own in zip(*(fit.edges for fit in fits), strict=True)]
     margins = [np.concatenate(own) for own in zip(*(fit.margins for fit in fits), strict=True)]
@@ -137,9 +144,8 @@ def as_mixture(fits: Sequence[Clusters], shares: Sequence[float], circuit: Circu
             if layer.variable in fit.bins:
                 # A label's correlations were measured on its bins, which must not damp them again.
                 weight[:] = orthonormal(weight[:, :, fit.bins[layer.variable]])[0]
-    fit_margins(circuit, weights, margins)
-    parts = [fit.sizes / fit.sizes.sum() * share for fit, share in zip(fits, shares, strict=True)]
-    return Mixture.from_layer_weights(circuit, weights, np.concatenate(parts), dtype="float32")
+    fit_margins(circuit, weights, lambda variable, _: margins[variable])
+    return weights
 
 
 def _corrected(normal: np.ndarray, counts: Counts) -> np.ndarray:

@@ -12,10 +12,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from squnitary.circuit import Input
+from squnitary.circuit import Circuit, Input
 from squnitary.models import Mixture, Model
 from squnitary.optim import landing_pc
-from squnitary.tables.fitting.margins import orthonormal
+from squnitary.tables.fitting.margins import fit_margins, orthonormal, with_total
+from squnitary.tables.fitting.start import Clusters
 from squnitary.training import Batch, Stepper
 
 _STEP_ROWS = 400  # of the table, for each step that is taken by default
@@ -27,46 +28,66 @@ _START_ROWS = 5  # for each variable, that the start counts for beside a cluster
 _STATE_ROWS = 2  # more for each state of an input, whose single bins would follow the noise
 _LEAST_ROWS = 40  # a smaller cluster would hardly move
 
+Weights = dict[int, np.ndarray]  # for each layer, with a leading axis of components
 
-def trained(
-    mixture: Mixture,
+
+def train(
+    circuit: Circuit,
+    start: Weights,
+    fits: Sequence[Clusters],
     states: np.ndarray,
-    members: Sequence[np.ndarray],
     epochs: int | None,
     rng: np.random.Generator,
-) -> Mixture:
-    """The mixture after Landing steps, with the same probabilities.
+) -> Weights:
+    """The weights after Landing steps, no longer exactly unitary.
 
     Args:
-        mixture: The start. It holds the clusters of one fit after another, and perhaps more.
+        circuit: That of every component.
+        start: The weights of the clusters of one fit after another.
+        fits: Those fits. Their `members` refer to the rows of `states`.
         states: (rows, variables), with NaN for a hole.
-        members: For each fit, the (sweeps, rows) cluster of each row, or −1 for none.
         epochs: The passes over the rows. None takes a few dozen steps.
         rng: Draws the batches.
     """
-    rows_of = [np.nonzero(fit == cluster)[1] for fit in members for cluster in range(fit.max() + 1)]
-    sizes = np.array([len(rows) for rows in rows_of]) / len(members[0])
-    chosen = np.flatnonzero(sizes >= (0 if epochs else _LEAST_ROWS))
+    rows_of = [np.nonzero(f.members == c)[1] for f in fits for c in range(len(f.sizes))]
+    sizes = np.concatenate([fit.sizes for fit in fits])
+    chosen = np.flatnonzero(
+        (sizes >= (0 if epochs else _LEAST_ROWS)) & [len(r) > 0 for r in rows_of]
+    )
     if not len(chosen):
-        return mixture
+        return start
     batch = 32 * int(np.clip(np.median(sizes[chosen]) // 32, 1, 16))
     steps = int(np.clip(len(states) // _STEP_ROWS, *_STEPS))
     if epochs:
         steps = math.ceil(epochs * sizes[chosen].mean() / batch)
-    drawn = [rows_of[number] for number in chosen]
-    circuit = mixture.components[0].circuit
-    weights = mixture.layer_weights()
-    part = Mixture.from_layer_weights(circuit, {layer: w[chosen] for layer, w in weights.items()})
-    result = descend(part, states, drawn, batch, steps, rng)
+    part = Mixture.from_layer_weights(
+        circuit, {n: w[chosen] for n, w in start.items()}, dtype="float32"
+    )
+    result = descend(part, states, [rows_of[number] for number in chosen], batch, steps, rng)
+    weights = {layer: weight.copy() for layer, weight in start.items()}
     for layer, weight in result.layer_weights().items():
         # A cluster of few rows has learned much noise, so it goes only part of the way.
         start_rows = _START_ROWS * states.shape[1]
         if isinstance(circuit.layers[layer], Input):
             start_rows += _STATE_ROWS * weight.shape[2]
         trust = (sizes / (sizes + start_rows))[chosen, None, None]
-        between = trust * weight + (1 - trust) * weights[layer][chosen]
-        weights[layer][chosen] = orthonormal(between)[0]
-    return Mixture.from_layer_weights(circuit, weights, mixture.probabilities)
+        weights[layer][chosen] += trust * (weight - start[layer][chosen])
+    return weights
+
+
+def part_way(
+    circuit: Circuit, start: Weights, end: Weights, fraction: float, fits: Sequence[Clusters]
+) -> Weights:
+    """Unitary weights on the way from `start` to `end`, with the overall margins of the `fits`.
+
+    The noise of the steps adds mass to every rare state. That hardly shows in the likelihood, but
+    it would multiply the mean of a column with a long tail.
+    """
+    sizes = np.concatenate([fit.sizes for fit in fits])
+    totals = [sizes @ np.concatenate(m) for m in zip(*(fit.margins for fit in fits), strict=True)]
+    weights = {n: orthonormal(start[n] + fraction * (end[n] - start[n]))[0] for n in start}
+    fit_margins(circuit, weights, lambda v, margins: with_total(margins, sizes, totals[v]))
+    return weights
 
 
 def descend(

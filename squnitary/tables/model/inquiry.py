@@ -8,11 +8,11 @@ from jax import Array
 from scipy.special import logsumexp, softmax
 
 from squnitary.models import Mixture, Model
-from squnitary.tables.model.evidence import Evidence
+from squnitary.tables.rules.schema import Evidence
 
 _CHUNK_VALUES = 1 << 23  # in the largest array for a run of rows
 _GROUPS = 4, 64  # the components of one call, and the rows of each. Their answers stay in cache
-_DRAWN_ROWS = 2048  # in one call
+_COMPLETED_ROWS = 256, 8  # in one call, with one draw each and with more
 _NEGLIGIBLE = 1e-4  # the responsibility of all the components that a posterior leaves out
 
 Likelihoods = dict[int, np.ndarray] | None
@@ -72,22 +72,25 @@ def log_without_each(mixture: Mixture, states: np.ndarray) -> np.ndarray:
     return logs
 
 
-def complete(mixture: Mixture, rows: Evidence, rng: np.random.Generator) -> np.ndarray:
-    """(rows, variables) states, drawn where the rows leave them open."""
-    drawn = np.empty_like(rows.states)
-    for chunk in _chunks(len(rows), len(mixture.components)):
-        some = rows[chunk]
-        drawn[chunk] = mixture.complete(_key(rng), some.states, likelihoods=some.likelihoods)
+def posterior(mixture: Mixture, row: Evidence) -> np.ndarray:
+    """(1, variables, most states) for one row, from all components."""
+    probs = np.asarray(mixture.posterior(row.states, likelihoods=row.likelihoods).probs, float)
+    return probs / probs.sum(axis=2, keepdims=True)
+
+
+def complete(mixture: Mixture, rows: Evidence, seeds: np.ndarray) -> np.ndarray:
+    """(rows, draws, variables) states, drawn by (rows, draws) seeds where they are open."""
+    size = _COMPLETED_ROWS[seeds.shape[1] > 1]
+    mixture = jax.device_put(mixture)
+    keys = np.stack([seeds >> 32, seeds], axis=-1).astype(np.uint32)
+    drawn = np.empty((*seeds.shape, mixture.num_variables), np.float32)
+    for start in range(0, len(rows), size):
+        numbers = np.arange(start, min(start + size, len(rows)))
+        padded = np.resize(numbers, size)  # so that there is one shape to compile
+        some = rows[padded]
+        states = _completions(mixture, keys[padded], some.states, some.likelihoods)
+        drawn[numbers] = np.asarray(states)[: len(numbers)]
     return drawn
-
-
-def sample(mixture: Mixture, row: Evidence, n: int, rng: np.random.Generator) -> np.ndarray:
-    """`n` completions of one row."""
-    if row.likelihoods is None and np.isnan(row.states).all():
-        return np.array(mixture.sample(_key(rng), n), np.float32)
-    calls = range(n // _DRAWN_ROWS + 1)
-    parts = [_completions(mixture, _key(rng), row.states, row.likelihoods) for _ in calls]
-    return np.concatenate(parts)[:n, 0]
 
 
 @jax.jit
@@ -101,14 +104,14 @@ def _state_probabilities(
 
 
 @jax.jit
-def _completions(mixture: Mixture, key: Array, row: Array, likelihoods: Likelihoods) -> Array:
-    """Only the keys are mapped, so the components score the row once."""
-    keys = jax.random.split(key, _DRAWN_ROWS)
-    return jax.vmap(lambda key: mixture.complete(key, row, likelihoods=likelihoods))(keys)
+def _completions(mixture: Mixture, keys: Array, x: Array, likelihoods: Likelihoods) -> Array:
+    """The inner map is over the keys alone, so the components score each row once."""
 
+    def of_row(keys: Array, row: Array, likelihoods: Likelihoods) -> Array:
+        row, likelihoods = jax.tree.map(lambda array: array[None], (row, likelihoods))
+        return jax.vmap(lambda key: mixture.complete(key, row, likelihoods=likelihoods)[0])(keys)
 
-def _key(rng: np.random.Generator) -> Array:
-    return jax.random.key(rng.integers(2**31))
+    return jax.vmap(of_row)(jax.random.wrap_key_data(keys, impl="threefry2x32"), x, likelihoods)
 
 
 def _without_negligible(shares: np.ndarray) -> np.ndarray:

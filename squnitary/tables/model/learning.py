@@ -7,19 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from squnitary.tables.columns.categories import Categories
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.columns.kinds import Categories, Column, Ignored, Numbers
 from squnitary.tables.columns.names import with_text_names
+from squnitary.tables.columns.numbers import Numbers
+from squnitary.tables.columns.parsing import Parsed, literal_columns, parse
+from squnitary.tables.files.results import suits
 from squnitary.tables.fitting.learning import Options, learn
-from squnitary.tables.model.evidence import Evidence, variables
-from squnitary.tables.model.summary import describe_columns
+from squnitary.tables.model.summary import describe_schema
 from squnitary.tables.model.table import TableModel
 from squnitary.tables.model.tallies import tally
 from squnitary.tables.notes import note
+from squnitary.tables.rules.finding import find_schema
+from squnitary.tables.rules.schema import Schema
 
 
 def fit_table(
-    frame: pd.DataFrame,
+    table: pd.DataFrame | Parsed,
     *,
     validation: pd.DataFrame | None = None,
     types: Mapping[str, str] | None = None,
@@ -37,8 +41,8 @@ def fit_table(
     """Learn a table.
 
     Args:
-        frame: The training rows.
-        validation: Rows on which to choose the settings. None holds out some of `frame`.
+        table: The training rows. Those of a file have been parsed already.
+        validation: Rows on which to choose the settings. None holds out some of `table`.
         seed: Fixes the split, the start and the order of the rows.
         progress: Print the columns and each setting tried to standard error.
 
@@ -53,43 +57,61 @@ def fit_table(
             print(text, file=sys.stderr, flush=True)
 
     options = Options(width, components, epochs, seed, say)
-    frame = with_text_names(frame)
-    columns = infer_columns(frame, types or {}, drop, bounds, at_most, rules, find_rules)
-    _report_columns(columns, len(frame))
-    say(f"{len(frame):,} rows\n{describe_columns(columns)}")
+    types = types or {}
+    if not isinstance(table, Parsed):
+        table = parse(with_text_names(table), literal=literal_columns(types, drop))
+    frame = table.values
+    columns = infer_columns(frame, types, drop, bounds)
+    schema = find_schema(columns, frame, at_most, rules, find_rules)
+    _report_columns(schema, len(frame))
+    say(f"{len(frame):,} rows\n{describe_schema(schema)}")
+    styles = {c.name: table.styles[c.name] for c in columns if suits(table.styles.get(c.name), c)}
 
-    held_out = None if validation is None else _nonempty_rows(columns, with_text_names(validation))
-    mixture, fits = learn(variables(columns), _nonempty_rows(columns, frame), held_out, options)
-    return TableModel(columns, mixture, fits=fits, tallies=tally(columns, frame))
+    held_out = None
+    if validation is not None:
+        parsed = parse(with_text_names(validation), columns=columns, styles=styles)
+        held_out = _nonempty_rows(schema, parsed.values)
+    mixture, fits = learn(schema.variables, _nonempty_rows(schema, frame), held_out, options)
+    tallies = tally(schema.columns, frame)
+    return TableModel(schema.columns, mixture, None, None, styles, fits, tallies, schema.rules)
 
 
-def _report_columns(columns: tuple[Column, ...], row_count: int) -> None:
+def _report_columns(schema: Schema, row_count: int) -> None:
     """Note what is not modelled as it stands. Raises a ValueError if nothing is left."""
-    if not variables(columns):
+    if not schema.variables:
         # scikit-learn's checks look for the words "1 sample".
         samples = "1 sample" if row_count == 1 else f"{row_count:,} samples"
         raise ValueError(
             f"There is nothing to learn from {samples}: "
             "every column is constant, empty, an identifier or dropped."
         )
-    for column in columns:
-        if column.kind == "constant":
-            note(f"Column {column.name!r} is constant: it only holds {column.describe()}.")
-        elif isinstance(column, Ignored) and column.kind != "dropped":
-            note(f"Column {column.name!r} is {column.describe()}.")
-        elif isinstance(column, Categories) and column.flag_of and column.is_derived:
+    for column in schema.columns:
+        start = f"Column {column.name!r}"
+        blank = schema.blanks.get(column.name)
+        if column.kind == "constant" and blank:
+            note(f"{start} is either {column.describe()} or empty, so its holes are not filled.")
+        elif column.kind == "constant":
+            note(f"{start} is constant: it only holds {column.describe()}.")
+        elif column.kind in ("empty", "identifier"):
+            note(f"{start} is {column.describe()}.")
+        elif blank and schema.modelled[blank.flag].is_derived:
             note(
-                f"Column {column.flag_of!r} is always empty for some labels of another, so it is "
-                "taken not to apply to them, and stays empty there."
+                f"{start} is always empty for some labels of another, so it is taken not to "
+                "apply to them, and stays empty there."
             )
-        elif isinstance(column, Numbers) and column.sentinels:
-            far = " and ".join(column.sentinel_texts())
-            note(f"Column {column.name!r} holds {far}, far from the rest and so never averaged.")
+        if isinstance(column, Categories) and column.salt:
+            note(
+                f"{start} may identify people, so the model holds only hashes of its labels, and "
+                "draws get pseudonyms. Give it the type categorical to keep them, or drop it."
+            )
+        elif isinstance(column, Numbers) and column.cdf.sentinels:
+            far = " and ".join(column.texts(column.cdf.sentinel_values))
+            note(f"{start} holds {far}, far from the rest and so never averaged.")
 
 
-def _nonempty_rows(columns: tuple[Column, ...], frame: pd.DataFrame) -> np.ndarray:
-    evidence = Evidence.of_rows(columns, frame)
-    evidence = evidence[np.flatnonzero(~np.isnan(evidence.states).all(axis=1))]
-    if not len(evidence):
+def _nonempty_rows(schema: Schema, frame: pd.DataFrame) -> np.ndarray:
+    states = schema.states(schema.known(schema.read(frame)))
+    states = states[~np.isnan(states).all(axis=1)]
+    if not len(states):
         raise ValueError("The validation rows hold no value that the model could be scored on.")
-    return evidence.states
+    return states

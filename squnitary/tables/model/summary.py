@@ -1,22 +1,22 @@
 """A fitted table as text."""
 
-from collections.abc import Sequence
-
 from squnitary.circuit import Circuit, Input, Sum, check
-from squnitary.tables.columns.kinds import Column
 from squnitary.tables.model.table import TableModel
+from squnitary.tables.rules.schema import Schema
 
 _SHOWN_SHARES = 10
 
 
-def describe_columns(columns: Sequence[Column]) -> str:
-    """A line for each column: its name, its kind and its values."""
+def describe_schema(schema: Schema) -> str:
+    """A line for each column, with its kind and its values, and one for each rule."""
+    columns = schema.columns
     names = [_printable(column.name) for column in columns]
     name_width = min(max(map(len, names)), 32)
-    return "\n".join(
+    lines = [
         f"  {name:<{name_width}}  {column.kind:<11}  {column.describe()}"
         for name, column in zip(names, columns, strict=True)
-    )
+    ]
+    return "\n".join([*lines, *(f"  Rule: {rule.describe()}" for rule in schema.rules)])
 
 
 def describe_model(model: TableModel) -> str:
@@ -28,7 +28,7 @@ def describe_model(model: TableModel) -> str:
     largest = " ".join(f"{share:.3f}" for share in shares[:_SHOWN_SHARES])
     size = len(components) * sum(weight.nbytes for weight in first.weights)
     sections = {
-        "Columns": describe_columns(model.columns),
+        "Columns": describe_schema(Schema(model.columns, model.rules)),
         "Tree of each component, with widths": _draw_tree(first.circuit, names),
         "Checks": str(check(first)),
         "Plan": str(first.plan),

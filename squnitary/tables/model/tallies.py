@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import rel_entr
 
-from squnitary.tables.columns.kinds import Categories, Column, Modelled, modelled_columns
+from squnitary.tables.columns.categories import Categories
+from squnitary.tables.columns.column import Column, Ignored, modelled_columns
+from squnitary.tables.columns.numbers import Numbers
 
 GROUPS = 16  # the most for a column
 MOST_COLUMNS = 60
@@ -42,7 +44,9 @@ class Tallies(msgspec.Struct, frozen=True):
     pairs: tuple[PairTally, ...]
 
 
-def tally(columns: Sequence[Column], frame: pd.DataFrame, like: Tallies | None = None) -> Tallies:
+def tally(
+    columns: Sequence[Column | Ignored], frame: pd.DataFrame, like: Tallies | None = None
+) -> Tallies:
     """Count the rows of `frame`, in the groups and pairs of `like` if that is given."""
     shown = shown_columns(columns)
     all_cuts = (
@@ -69,13 +73,13 @@ def tally(columns: Sequence[Column], frame: pd.DataFrame, like: Tallies | None =
     )
 
 
-def shown_columns(columns: Sequence[Column]) -> list[Modelled]:
+def shown_columns(columns: Sequence[Column | Ignored]) -> list[Column]:
     """The columns that are counted."""
     modelled = modelled_columns(columns).values()
     return [c for c in modelled if c.is_written and c.kind != "constant"][:MOST_COLUMNS]
 
 
-def are_sound(tallies: Tallies, columns: Sequence[Column]) -> bool:
+def are_sound(tallies: Tallies, columns: Sequence[Column | Ignored]) -> bool:
     """Whether stored tallies have the shapes that these columns give."""
     shown = shown_columns(columns)
     if [column.name for column in shown] != [each.name for each in tallies.columns]:
@@ -92,9 +96,9 @@ def are_sound(tallies: Tallies, columns: Sequence[Column]) -> bool:
     )
 
 
-def _cuts(column: Modelled) -> tuple[float, ...]:
+def _cuts(column: Column) -> tuple[float, ...]:
     """Equally far apart, and halfway between the values that the column's step allows."""
-    if isinstance(column, Categories):
+    if not isinstance(column, Numbers):
         return ()
     first, last = column.cdf.ordinary_levels
     low, high = column.cdf.inverse(first + (last - first) * np.array([_TAIL, 1 - _TAIL]))
@@ -103,17 +107,17 @@ def _cuts(column: Modelled) -> tuple[float, ...]:
     step = column.grid.spacing if column.grid else float(column.is_whole)
     if not step:
         return tuple(np.unique(np.linspace(low, high, GROUPS + 1)[1:-1]).tolist())
-    low, high = column.rounded(np.array([low, high]), *column.limits())
+    low, high = column.rounded(np.array([low, high]), *column.limits(), is_mean=True)
     steps = max(round((high - low) / step), 1) + 1
     size = -(-steps // GROUPS)
     return tuple((low + step * (size * np.arange(1.0, -(-steps // size)) - 0.5)).tolist())
 
 
-def _group_count(column: Modelled, cuts: tuple[float, ...]) -> int:
+def _group_count(column: Column, cuts: tuple[float, ...]) -> int:
     return min(len(column.labels), GROUPS) if isinstance(column, Categories) else len(cuts) + 1
 
 
-def _groups(column: Modelled, cuts: tuple[float, ...], cells: pd.Series) -> np.ndarray:
+def _groups(column: Column, cuts: tuple[float, ...], cells: pd.Series) -> np.ndarray:
     """(rows,) the group of each cell, and −1 for a hole or a new label."""
     values = column.parse(cells)
     is_labelled = isinstance(column, Categories)

@@ -6,12 +6,13 @@ Each function takes the cells of one column as trimmed text, without its holes.
 import itertools
 import re
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from squnitary.tables.columns.cells import FEW_AMOUNTS, SPREADSHEET_ERROR
+from squnitary.tables.columns.cells import FEW_AMOUNTS, ISO_DATE, SPREADSHEET_ERROR
 from squnitary.tables.notes import first_cell, note
 
 _SAMPLE_ROWS = 200  # enough to rule a notation out before the whole column is tried
@@ -28,9 +29,17 @@ def _number_pattern(mark: str) -> str:
 _NUMBERS = {mark: _number_pattern(mark) for mark in _GROUPING}
 NUMBER = "|".join(_NUMBERS.values())  # with either decimal mark
 CURRENCY = r"[A-Z]{0,2}[$¢£¤¥\u20a0-\u20c0]"
+_POWERS = {
+    **dict.fromkeys(("k", "K", "thousand"), 3),
+    **dict.fromkeys(("M", "MM", "mn", "million"), 6),
+    **dict.fromkeys(("B", "bn", "billion"), 9),
+    **dict.fromkeys(("T", "tn", "trillion"), 12),
+}
+_MONEY_POWERS = {"m": 6, "b": 9}  # without a currency, these are metres and bytes
 _AMOUNT = re.compile(
-    rf"(?P<sign>[+\-−]?)(?P<prefix>(?:{CURRENCY})\s?)?(?P<number>{NUMBER})"
-    rf"(?P<suffix>\s?(?:%|{CURRENCY}))?"
+    rf"(?P<sign>[+\-−]?)(?P<prefix>(?:{CURRENCY})\s?|[A-Z]{{3}} (?=.*[.,]))?(?P<number>{NUMBER})"
+    rf"(?P<power>\s?(?:{'|'.join([*_POWERS, *_MONEY_POWERS])})(?![\w/]))?"
+    rf"(?P<suffix>\s?(?:%|{CURRENCY}|(?P<word>°?[^\W\d_]{{1,12}}(?:/[^\W\d_]+)?[23]?|°)))?"
 )
 
 # pandas guesses the formats that name the month. It knows neither two-digit years nor AM and PM,
@@ -38,7 +47,21 @@ _AMOUNT = re.compile(
 _DAY_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y", "%d.%m.%y"),
     *("%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%Y/%m/%d", "%Y.%m.%d", "%d-%b-%y"),
+    *("%Y-%m-%d", "%d %b %y", "%d/%b/%Y", "%Y-%b-%d"),
 )
+_MONTH_FORMATS = (
+    "%Y-%m",
+    "%Y/%m",
+    "%m/%Y",
+    "%m-%Y",
+    "%YM%m",
+    "%b %Y",
+    "%B %Y",
+    "%b-%Y",
+    "%b-%y",
+    "%Y-%b",
+)
+_FEW_MONTHS = 12  # so few are labels, as the seasons 2010-11 and 2011-12 are
 _CLOCK_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _MONTH = "[A-Za-z]{3,9}"
 # The shape that all formats share, which is far cheaper to test than each of them.
@@ -48,28 +71,61 @@ _DATE = (
 )
 
 
-def split_unit(cells: pd.Series) -> tuple[pd.Series, str, str]:
-    """Amounts such as $399.57 or 12% without their unit, and its text before and after the digits.
+class Amounts(NamedTuple):
+    """A column such as $56.7M or 12 kg, taken apart.
 
-    A column without a unit, or with two, comes back as it is.
+    Attributes:
+        numbers: The cells without their unit.
+        prefix: What stands before the digits.
+        suffix: What most often follows them.
+        power: The power of ten that this suffix stands for.
+        powers: That of each cell, if any has one.
     """
-    if not _matches(cells.iloc[:_SAMPLE_ROWS], f".*(?:%|{CURRENCY}).*").any():
-        return cells, "", ""
+
+    numbers: pd.Series
+    prefix: str = ""
+    suffix: str = ""
+    power: int = 0
+    powers: list[int] | None = None
+
+
+def split_unit(cells: pd.Series, is_numeric: bool) -> Amounts:
+    """Take off the unit. A column without one, or with two, comes back as it is.
+
+    Unless the column `is_numeric` for certain, a few values with a word, such as "36 months" and
+    "60 months", are labels.
+    """
+    sample = [_AMOUNT.fullmatch(text) for text in cells.iloc[:_SAMPLE_ROWS]]
+    if not any(match and any(_unit(match)) for match in sample):
+        return Amounts(cells)
     matches = [_AMOUNT.fullmatch(text) for text in cells]
     amounts = [match for match in matches if match]
-    units = Counter((match["prefix"] or "", match["suffix"] or "") for match in amounts)
-    del units["", ""]
-    if len({(prefix + suffix).strip() for prefix, suffix in units}) != 1:
-        return cells, "", ""
-    [((prefix, suffix), _)] = units.most_common(1)
+    units = Counter(map(_unit, amounts))
+    del units["", "", ""]
+    [((prefix, multiple, suffix), _)] = units.most_common(1)
+    names = {
+        (before + after).strip().removesuffix("s") for before, _, after in units
+    }  # 1 day, 2 days
+    powers = _POWERS | (_MONEY_POWERS if re.search(CURRENCY, prefix + suffix) else {})
+    multiples = {between.strip() for _, between, _ in units} - {""}
+    has_words = multiples or any(match["word"] for match in amounts)
+    is_few = has_words and not is_numeric and len({m["number"] for m in amounts}) <= FEW_AMOUNTS
     # Beside 12%, a bare 0.12 may mean the same or a hundredth of it.
-    if "%" in suffix and any(not m["suffix"] and m["number"].strip("0.,") for m in amounts):
-        return cells, "", ""
+    is_bare = "%" in suffix and any(not m["suffix"] and m["number"].strip("0.,") for m in amounts)
+    is_one_unit = len(names) == 1 and (multiples <= set(powers) or len(multiples) == 1)
+    if is_few or is_bare or not is_one_unit:
+        return Amounts(cells)
     numbers = [
         match["sign"] + match["number"] if match else text
         for match, text in zip(matches, cells, strict=True)
     ]
-    return pd.Series(numbers, cells.index, name=cells.name, dtype=object), prefix, suffix
+    return Amounts(
+        pd.Series(numbers, cells.index, name=cells.name, dtype=object),
+        prefix,
+        multiple + suffix,
+        powers.get(multiple.strip(), 0),
+        [powers.get(_unit(m)[1].strip(), 0) if m else 0 for m in matches] if multiples else None,
+    )
 
 
 def decimal_marks(cells: pd.Series) -> str:
@@ -116,16 +172,21 @@ def require_one_reading(cells: pd.Series, doubtful: str) -> None:
     if ambiguous.any():
         raise ValueError(
             f"{first_cell(cells, ambiguous)} may hold decimals or thousands. "
-            "Pass --decimal . or --decimal , to say which mark is the decimal one."
+            "Pass --decimal . or --decimal , to say which mark is the decimal one. "
+            "In a data frame, convert the column to numbers."
         )
 
 
-def date_format(cells: pd.Series, preferred: str | None) -> str | None:
+def date_format(
+    cells: pd.Series, preferred: str | None, usual: str | None = None, is_ordered: bool = False
+) -> str | None:
     """The format of a column of dates that are not ISO 8601, or None for any other column.
 
     Args:
         cells: The column.
         preferred: A format to take if it reads any of the first cells.
+        usual: One to take if it reads them all.
+        is_ordered: Whether the column is known not to hold labels.
 
     Raises:
         ValueError: Two formats read equally many cells, and disagree about one.
@@ -133,7 +194,17 @@ def date_format(cells: pd.Series, preferred: str | None) -> str | None:
     sample = cells.iloc[:_SAMPLE_ROWS]
     if preferred and _parse_dates(sample, preferred).notna().any():
         return preferred
-    if cells.empty or _matches(sample, _DATE).mean() < 0.8:
+    if cells.empty or _matches(sample, ISO_DATE).all():
+        return None
+    if usual and _parse_dates(cells, usual).notna().all():
+        return usual
+    are_months = _matches(sample, rf"(\d+|{_MONTH})[-/ M](\d+|{_MONTH})").mean() >= 0.8
+    if are_months and (is_ordered or cells.nunique() > _FEW_MONTHS):
+        months = cells.drop_duplicates()
+        return next(
+            (f for f in _MONTH_FORMATS if _parse_dates(months, f).notna().mean() > 0.9), None
+        )
+    if _matches(sample, _DATE).mean() < 0.8:
         return None
     days = sample.str.extract(_DATE)["day"].dropna()
     guesses = {guess_datetime_format(day) for day in days if re.search(_MONTH, day)}
@@ -152,7 +223,8 @@ def date_format(cells: pd.Series, preferred: str | None) -> str | None:
         if differs.any():
             raise ValueError(
                 f"{first_cell(cells, differs.to_numpy())} may have the day or the month first. "
-                f"Pass --date-format '{best}' or --date-format '{rival}'."
+                f"Pass --date-format '{best}' or --date-format '{rival}'. "
+                "In a data frame, convert the column with pandas.to_datetime."
             )
     return best
 
@@ -166,6 +238,10 @@ def plain_dates(cells: pd.Series, written_as: str) -> pd.Series:
             "00 to 68 as 2000 to 2068."
         )
     return times.astype(str).astype(object).where(times.notna(), cells)
+
+
+def _unit(amount: re.Match[str]) -> tuple[str, str, str]:
+    return amount["prefix"] or "", amount["power"] or "", amount["suffix"] or ""
 
 
 def _matches(cells: pd.Series, pattern: str) -> np.ndarray:
