@@ -57,7 +57,7 @@ def text(path: Path, width: int, epochs: int) -> Iterator[str]:
 
     def chain() -> list[Bits]:
         start = sq.SequenceModel(sq.Categorical(LETTERS), width=width)
-        options = {"epochs": epochs, "batch_size": 64, "progress": False}
+        options = {"epochs": epochs, "batch_size": 64, "clip": None, "progress": False}
         return [
             partial(bits_of, sq.fit(start, rows(train), validation=rows(validation), **options)[0])
         ]

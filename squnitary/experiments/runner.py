@@ -99,15 +99,14 @@ def _prepare(experiment: Config, data: Dataset) -> tuple[Config, Trainable]:
             model = sq.initialize(model, start_rows(data, experiment.seed), key=key)
         model = sq.GeneratedModel(model, features=experiment.model.generated.features, key=key)
     # resolved.yaml gets the values that `sq.fit` would choose.
-    options = {"batch_size": BATCH_SIZE, "clip": CLIP, "patience": PATIENCE}
-    for name in "epochs", "batch_size", "optimizer", "learning_rate", "clip", "patience":
+    names = "epochs", "batch_size", "optimizer", "learning_rate", "clip", "patience"
+    options: dict[str, Any] = {"batch_size": BATCH_SIZE, "clip": CLIP, "patience": PATIENCE}
+    for name in names:
         if getattr(experiment.fit, name) != getattr(config.Fit(), name):
             options[name] = getattr(experiment.fit, name)
     chosen = Settings(model, -(-len(data.train) // options["batch_size"]), **options)
-    filled = {
-        name: getattr(chosen, name) for name in (*options, "epochs", "optimizer", "learning_rate")
-    }
-    return replace(experiment, fit=replace(experiment.fit, **filled)), model
+    fit = replace(experiment.fit, **{name: getattr(chosen, name) for name in names})
+    return replace(experiment, fit=fit), model
 
 
 def _is_generated(experiment: Config) -> bool:
@@ -147,9 +146,7 @@ def _metrics(
 ) -> dict[str, Any]:
     last = history.epochs[-1]
     test = data.test if experiment.test else None
-    scores = [
-        part and score(model, part, mesh=mesh) for part in (data.train, data.validation, test)
-    ]
+    parts = {"train": data.train, "validation": data.validation, "test": test}
     return {
         "parameters": model.num_parameters,
         "seed": experiment.seed,
@@ -159,7 +156,7 @@ def _metrics(
         "steps": last.steps,
         "wall_seconds": round(last.seconds, 2),
         "cpu_seconds": round(last.cpu_seconds, 2),
-        **dict(zip(("train", "validation", "test"), map(_figures, scores), strict=True)),
+        **{name: rows and _figures(score(model, rows, mesh=mesh)) for name, rows in parts.items()},
         "curve": {"train_nats": history.train, "validation_nats": history.validation},
         "versions": {"squnitary": sq.__version__, "jax": jax.__version__},
     }
@@ -239,10 +236,8 @@ def _difference(old: Any, new: Any, key: str) -> str | None:
     return None
 
 
-def _figures(score: Score | None) -> dict[str, Any] | None:
+def _figures(score: Score) -> dict[str, Any]:
     """A score as JSON data. One impossible row makes it infinite, which JSON writes as null."""
-    if score is None:
-        return None
     return {
         "bits_per_dimension": None if score.impossible else score.bits_per_dimension,
         "nats": None if score.impossible else score.nats,

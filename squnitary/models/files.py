@@ -161,11 +161,11 @@ class _Writer:
         for circuit, vector in zip(record.circuits, record.vectors, strict=True):
             self.arrays[f"{prefix}weights_{len(models)}"] = vector
             place = places.setdefault(circuit, len(places))
-            models.append(records.ModelRecord(place, record.unitary, vector.dtype.name))
+            models.append(records.ModelRecord(place, record.unitary, _dtype_name(vector)))
         mixture = None
         if record.amplitudes is not None:
             self.arrays[f"{prefix}amplitudes"] = record.amplitudes
-            mixture = record.amplitudes.dtype.name
+            mixture = _dtype_name(record.amplitudes)
         if record.exponents or record.sequence_width or any(c.charges or c.blocks for c in places):
             self.version = max(self.version, 2)
         circuits = [records.record_circuit(circuit, self.classes) for circuit in places]
@@ -273,6 +273,10 @@ def _require_sound(record: CircuitWeights) -> None:
     for vector, firsts in vectors:
         if not np.logical_or.reduceat(_finite(vector, "the weights") != 0, firsts).all():
             raise ValueError("one of the weights is zero throughout, so no row has a probability")
+
+
+def _dtype_name(array: np.ndarray) -> Json:
+    return array.dtype.name
 
 
 def _finite(array: np.ndarray, place: str) -> np.ndarray:

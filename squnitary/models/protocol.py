@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array
 
 from squnitary import _orthonormal
+from squnitary._compiler.rows import runs
+from squnitary.circuit.charges import require_rows_in_sectors
 from squnitary.circuit.ir import Circuit
-from squnitary.circuit.sectors import require_rows_in_sectors
 from squnitary.models.arguments import require_precision
 from squnitary.models.start import looks_random, require_covered
 
@@ -230,10 +231,10 @@ def largest_drift(tree: PyTree) -> float:
     entries = [0.0]
     for leaf in compress(jax.tree.leaves(tree), unitary_leaves(tree)):
         stack = np.atleast_2d(np.asarray(leaf))
-        for run in stack.reshape(-1, 1, *stack.shape[-2:]):
-            wide = (run.mT if run.shape[1] > run.shape[2] else run).astype(
-                np.result_type(run, float)
-            )
+        stack = stack.reshape(-1, *stack.shape[-2:])
+        for _, run in runs(stack, 1 + 2**20 // stack[0].size):  # which bounds the copies
+            wide = run.mT if run.shape[1] > run.shape[2] else run
+            wide = wide.astype(np.result_type(run, float))
             with np.errstate(over="ignore", invalid="ignore"):
                 entries.append(np.abs(wide @ wide.conj().mT - np.eye(wide.shape[1])).max())
     return float(np.max(entries))

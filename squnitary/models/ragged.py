@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from squnitary.models.arguments import rank
-from squnitary.models.arrays import as_numpy
+from squnitary.models.arguments import as_numpy, rank
 
 _LEAST_LENGTH = 16
 

@@ -13,26 +13,26 @@ from jax.typing import ArrayLike, DTypeLike
 from squnitary import _planar
 from squnitary._checks import require_integer, require_room
 from squnitary._compiler.numbers import Scaled, namespace
-from squnitary._compiler.parallel.rows import (
-    by_rows,
-    can_run_in_pieces,
-    is_concrete,
-    to_device,
-)
 from squnitary._compiler.queries.request import bad_values
+from squnitary._compiler.rows import by_rows, can_run_in_pieces, is_concrete, runs, to_device
 from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Categorical, Discrete, check_orthonormal
 from squnitary.circuit import Circuit, Input, Kronecker, Sum
 from squnitary.models import sequence_steps as steps
-from squnitary.models.arguments import require_possible, require_precision, require_resolution
+from squnitary.models.arguments import (
+    query,
+    require_possible,
+    require_precision,
+    require_resolution,
+)
 from squnitary.models.compiler import generator_of
-from squnitary.models.methods import query
 from squnitary.models.model import Model, weight_dtype
 from squnitary.models.protocol import FAR, CircuitWeights, Trainable, largest_drift
 from squnitary.models.ragged import Ragged, is_batch
 from squnitary.models.sequence_steps import Chain, symbol_circuit
 from squnitary.models.start import markov_chain, noisy_transition, require_covered
 
+Table = Array | np.ndarray
 Sequences = Any  # one sequence, a list of them, or a table in which NaN follows the end of a row
 
 _BLOCK_ROWS = 256
@@ -137,7 +137,7 @@ class SequenceModel(Trainable):
         return model
 
     @classmethod
-    def _of(cls, basis: Basis, start: Any, transition: Any, dtype: np.dtype) -> Self:
+    def _of(cls, basis: Basis, start: Table, transition: Table, dtype: np.dtype) -> Self:
         """With any weights, which may be far from unitary."""
         with jax.ensure_compile_time_eval():  # the smallest model checks the basis and the dtype
             structure = jax.tree.structure(cls(basis, width=1, dtype=dtype))
@@ -181,9 +181,7 @@ class SequenceModel(Trainable):
             ValueError: for a bad symbol, with its row and position, or a `clip` below 1.
         """
         if clip is not None and not clip >= 1:
-            raise ValueError(
-                f"clip must be at least 1, or None for the exact gradient, not {clip}."
-            )
+            raise ValueError(f"clip must be a number of at least 1, or None, not {clip}.")
         _, logs = self._read(x, clip)
         return _finish(logs, x)
 
@@ -352,7 +350,7 @@ class SequenceModel(Trainable):
             )
         return rows
 
-    def _read(self, x: Sequences, clip: float | None = None) -> tuple[Scaled, Any]:
+    def _read(self, x: Sequences, clip: float | None = None) -> tuple[Scaled, Table]:
         """The prefix that each sequence is, and its log probability."""
         chain = self._chain
         if not is_concrete(x):
@@ -362,19 +360,14 @@ class SequenceModel(Trainable):
             return _read_at_once(chain, rows[:], clip)
         # Rows of like length share a block, which then ends with the longest of them.
         order = np.argsort(rows.lengths)
-        answers = [
-            _read_in_windows(chain, rows, block)
-            for block in np.split(order, range(_BLOCK_ROWS, len(order), _BLOCK_ROWS))
-        ]
+        answers = [_read_in_windows(chain, rows, block) for _, block in runs(order, _BLOCK_ROWS)]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *answers)
 
 
 _project = jax.jit(Trainable.project)
 
 
-def _read_at_once(
-    chain: Chain, table: Array | np.ndarray, clip: float | None
-) -> tuple[Scaled, Array]:
+def _read_at_once(chain: Chain, table: Table, clip: float | None) -> tuple[Scaled, Array]:
     if table.ndim != 2:
         raise ValueError(f"x has shape {table.shape}, but it must be (batch, length).")
     return steps.advance(chain, (steps.begin(chain, np.zeros(len(table), bool)), table), clip)
@@ -389,11 +382,11 @@ def _read_in_windows(chain: Chain, rows: Ragged, block: np.ndarray) -> tuple[Sca
     return prefix, total.astype(chain.real_dtype)
 
 
-def _unless_bad(logs: Any, answer: Any) -> Any:
+def _unless_bad(logs: Table, answer: Table) -> Table:
     """NaN in the rows for which a concrete query would have raised."""
     xp = namespace(logs, answer)
     return xp.where(xp.isfinite(logs)[:, None], answer, np.nan)
 
 
-def _finish(answer: Any, x: Sequences) -> Array:
+def _finish(answer: Table, x: Sequences) -> Array:
     return to_device(answer if is_batch(x) else answer[0])

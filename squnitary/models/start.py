@@ -22,6 +22,7 @@ from squnitary._compiler.host.forward import forward
 from squnitary._compiler.lower.layout import Stack, layout_of
 from squnitary._compiler.lower.nodes import InputShape, fuse, is_one_hot
 from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.rows import runs
 from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Continuous
 from squnitary.bases.cosine import warped_cosines
@@ -99,7 +100,7 @@ def _reach(basis: Continuous) -> tuple[float, float]:
     edges = basis.edges()
     bounds = np.square(np.abs(basis.functions(edges))).sum(1)
     inside = np.flatnonzero(bounds >= _LEAST_DENSITY * bounds.max())
-    return edges[max(inside[0] - 1, 0)], edges[min(inside[-1] + 1, len(edges) - 1)]
+    return float(edges[max(inside[0] - 1, 0)]), float(edges[min(inside[-1] + 1, len(edges) - 1)])
 
 
 def looks_random(weights: Sequence[jax.Array]) -> bool:
@@ -123,7 +124,7 @@ def looks_random(weights: Sequence[jax.Array]) -> bool:
         half = _planar.count_parts(array.dtype) / 2
         by_first_entry.append(special.betaincc(half, half * (entries - 1), first))
         if np.iscomplexobj(array):
-            real = np.minimum(np.square(rows.real).sum(1) / squares.sum(1), 1)
+            real = np.minimum(np.square(np.real(rows)).sum(1) / squares.sum(1), 1)
             by_real_parts.append(special.betaincc(entries / 2, entries / 2, real))
     for chances in by_first_entry, by_real_parts:
         logs = np.log(np.unique(np.concatenate(chances)) + 1e-300)  # copies of a model count once
@@ -144,7 +145,7 @@ def spectral_stacks(
     nodes = fuse(circuit)
     layout = layout_of(circuit)
     dtype = given[0].dtype
-    variables = {node.layer: node.variable for node in nodes}
+    variables: dict = {node.layer: node.variable for node in nodes}
     # With free weights, a product that joins its operands lets a unit meet only the same unit of
     # its neighbour. Such a circuit starts as a mixture would: each unit favours one range of
     # values, and sums blend them.
@@ -315,22 +316,14 @@ def smooth_functions(
         if is_one_hot(basis):
             return functions
         total = np.zeros(())
-        for block in _blocks(len(nodes), basis.size):
+        for _, block in runs(np.arange(len(nodes)), max(1, _BLOCK_SIZE // basis.size)):
             dual = np.conj(basis.functions(nodes[block])) * np.sqrt(weights[block])[:, None]
             total = total + functions[..., block] @ dual
         return total
 
-    coefficients = [
-        in_basis(np.stack([at_nodes(column) for column in values.T[block]]))
-        for block in _blocks(values.shape[1], kept * len(nodes))
-    ]
+    blocks = runs(values.T, max(1, _BLOCK_SIZE // (kept * len(nodes))))
+    coefficients = [in_basis(np.stack(list(map(at_nodes, columns)))) for _, columns in blocks]
     return np.pad(np.concatenate(coefficients), ((0, 0), (0, count - kept), (0, 0)))
-
-
-def _blocks(count: int, size: int) -> list[slice]:
-    """Of `count` items that each take `size` numbers."""
-    step = max(1, _BLOCK_SIZE // size)
-    return [slice(first, first + step) for first in range(0, count, step)]
 
 
 def _density(

@@ -8,8 +8,9 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -18,7 +19,7 @@ import msgspec
 import numpy as np
 import optax
 
-from squnitary._compiler.parallel.devices import Devices, fetch
+from squnitary._compiler.devices import Devices, fetch
 from squnitary.circuit import Circuit
 from squnitary.circuit.charges import Charges
 from squnitary.models import Model, archive, records
@@ -43,10 +44,11 @@ class AnotherRunError(ValueError):
     """The file is a checkpoint, but of a run with another model, other data or other options."""
 
 
+@dataclass
 class Checkpoint:
     """The file of one run: when to write it, and whether it is this run's.
 
-    Args:
+    Attributes:
         path: the file.
         identity: texts that describe the run's settings and data.
         model: the trained arrays of the model that the run was given.
@@ -54,37 +56,33 @@ class Checkpoint:
         devices: of the run. Only the leading process writes.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        identity: dict[str, str],
-        model: PyTree,
-        loss: float | None,
-        devices: Devices,
-    ) -> None:
-        self.path = path
-        self._identity = {"model": _describe(model), **identity}
-        self._start = _fingerprint(model)
-        self._loss = loss
-        self._devices = devices
+    path: Path
+    identity: dict[str, str]
+    model: PyTree
+    loss: float | None
+    devices: Devices
+
+    def __post_init__(self) -> None:
+        self._identity = {"model": _describe(self.model), **self.identity}
+        self._start = _fingerprint(self.model)
         self._due = time.monotonic() + CHECKPOINT_SECONDS
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def exists(self) -> bool:
         exists = self.path.exists()
-        if self._devices.agree(exists) != exists:
+        if self.devices.agree(exists) != exists:
             raise ValueError(f"Only some processes see {self.path}. Put it in a shared folder.")
         return exists
 
     def is_due(self) -> bool:
-        return self._devices.agree(time.monotonic() >= self._due)
+        return self.devices.agree(time.monotonic() >= self._due)
 
     def save(self, position: Position, state: PyTree) -> None:
         """Every process must make the call."""
         began = time.monotonic()
         arrays = self._arrays(position, state)
-        if self._devices.leads:
-            header = msgspec.to_builtins(_Header(self._identity, self._start, position, self._loss))
+        if self.devices.leads:
+            header = msgspec.to_builtins(_Header(self._identity, self._start, position, self.loss))
             archive.write(self.path, header, arrays, FORMAT)
         took = time.monotonic() - began
         self._due = began + max(CHECKPOINT_SECONDS, took / CHECKPOINT_FRACTION)
@@ -118,59 +116,47 @@ class Checkpoint:
         ]
         if not differences and not np.allclose(header.start, start, atol=1e-3):
             differences.append("it started from other weights")
-        losses = header.loss or 0, self._loss or 0
+        losses = header.loss or 0, self.loss or 0
         if not math.isclose(*losses, rel_tol=1e-4, abs_tol=1e-6):
             differences.append(f"its loss began at {losses[0]:.6g}, not {losses[1]:.6g}")
         for difference in differences[:1]:
-            raise AnotherRunError(
-                f"{self.path} is the checkpoint of another run: {difference}. {_REMEDY}"
-            )
+            finding = f"{self.path} is the checkpoint of another run: {difference}."
+            raise AnotherRunError(f"{finding} {_REMEDY}")
         return header.position
 
 
+@dataclass
 class DescentCheckpoint(Checkpoint):
     """Its state is ((model, optimiser's state), best model). `init` makes the optimiser's."""
 
-    def __init__(
-        self,
-        path: Path,
-        identity: dict[str, str],
-        model: PyTree,
-        loss: float | None,
-        devices: Devices,
-        init: optax.TransformInitFn,
-    ) -> None:
-        super().__init__(path, identity, model, loss, devices)
-        self._settings = identity
-        self._model = model
-        self._init = init
-        self._shapes = self._shapes_of(model)
-        sizes = [sum(map(len, pieces)) for pieces in stored_state.entries(self._blank(), model)]
-        self._identity["size of the optimiser's state"] = (
-            f"{sum(sizes)} bytes in {len(sizes)} arrays"
-        )
+    init: optax.TransformInitFn
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._shapes = self._shapes_of(self.model)
+        sizes = _sizes(stored_state.entries(self._blank(), self.model))
+        text = f"{sum(sizes)} bytes in {len(sizes)} arrays"
+        self._identity["size of the optimiser's state"] = text
 
     def load(self, fresh: PyTree) -> tuple[Position, PyTree]:
         """The saved position and state. `fresh` is a new state, placed on this run's devices."""
         state = self._blank()
-        entries = list(stored_state.entries(state, self._model))
+        entries = list(stored_state.entries(state, self.model))
         if stored_state.is_format_1(self.path):
             position, vectors = self._read_format_1()
             _fill(entries, vectors)
         else:
             with self.opened() as (position, file):
-                sizes = enumerate(sum(map(len, pieces)) for pieces in entries)
+                sizes = enumerate(_sizes(entries))
                 _fill(entries, (file.array(f"state_{n}", "uint8", size) for n, size in sizes))
         return position, jax.tree.map(self._place, fresh, state)
 
     def _read_format_1(self) -> tuple[Position, Iterator[np.ndarray]]:
         """The position, and the vectors that format 2 would hold."""
-        model = stored_state.unstacked(self._model)
-        stored = stored_state.Format1(
-            self.path, self._shapes_of(model), self._settings["optimizer"]
-        )
+        model = stored_state.unstacked(self.model)
+        stored = stored_state.Format1(self.path, self._shapes_of(model), self.identity["optimizer"])
         with self._naming_damage():
-            identity = self._settings | stored.identity(model)
+            identity = self.identity | stored.identity(model)
             position = self._checked(stored.header(), identity, stored.fingerprint(model))
             return position, map(np.concatenate, stored_state.entries(stored.state(), model))
 
@@ -178,20 +164,20 @@ class DescentCheckpoint(Checkpoint):
         on_host = jax.tree.map(
             lambda a, like: fetch(a, like.shape), _without_keys(state), self._shapes
         )
-        entries = enumerate(stored_state.entries(on_host, self._model))
+        entries = enumerate(stored_state.entries(on_host, self.model))
         return {f"state_{number}": np.concatenate(pieces) for number, pieces in entries}
 
     def _shapes_of(self, model: PyTree) -> PyTree:
         """Of the state on one device, where no stack has spare matrices."""
         return jax.eval_shape(
-            lambda given: _without_keys(((given, self._init(given)), given)), model
+            lambda given: _without_keys(((given, self.init(given)), given)), model
         )
 
     def _blank(self) -> PyTree:
         return jax.tree.map(lambda like: np.empty(like.shape, like.dtype), self._shapes)
 
     def _place(self, fresh: jax.Array, values: np.ndarray) -> jax.Array:
-        array = self._devices.refill(_without_keys(fresh), values)
+        array = self.devices.refill(_without_keys(fresh), values)
         if _is_key(fresh):
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))
         return array
@@ -200,12 +186,12 @@ class DescentCheckpoint(Checkpoint):
 class SweepCheckpoint(Checkpoint):
     """Its state is a model, whose widths and charges may differ from those of the given one."""
 
-    def load(self, given: Model) -> tuple[Position, Model]:
+    def load(self) -> tuple[Position, Model]:
         with self.opened() as (position, file):
             layers = [records.restore_layer(layer, {}) for layer in position.feed["layers"]]
             charges = msgspec.convert(position.feed["charges"], Charges | None)
-            circuit = Circuit(layers, given.bases, charges)
-            vector = file.array("weights", given.dtype.name, circuit.num_parameters)
+            circuit = Circuit(layers, self.model.bases, charges)
+            vector = file.array("weights", self.model.dtype.name, circuit.num_parameters)
             return position, Model.from_record(CircuitWeights([circuit], [vector], True))
 
     def _arrays(self, position: Position, state: Model) -> dict[str, np.ndarray]:
@@ -218,6 +204,10 @@ def optimizer_of(path: str | os.PathLike[str]) -> str | None:
     """That of the run that wrote a checkpoint. None if there is no such file, or it is no use."""
     with suppress(OSError, ValueError), archive.opened(path, FORMAT) as file:
         return msgspec.convert(file.header(), _Header).identity.get("optimizer")
+
+
+def _sizes(entries: Iterable[list[np.ndarray]]) -> list[int]:
+    return [sum(map(len, pieces)) for pieces in entries]
 
 
 def _fill(entries: list[list[np.ndarray]], vectors: Iterator[np.ndarray]) -> None:

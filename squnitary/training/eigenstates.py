@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from squnitary._compiler.devices import Devices
 from squnitary._compiler.host.algebra import density_factors
 from squnitary._compiler.host.sweeps import Problem, Sweeper, cooled
 from squnitary._compiler.host.tree import Tree, aligned, binary
-from squnitary._compiler.parallel.devices import Devices
-from squnitary._compiler.parallel.rows import is_concrete
-from squnitary.circuit.sectors import binary_tree
+from squnitary._compiler.rows import is_concrete
+from squnitary.circuit.charges import binary_tree
 from squnitary.models import Model
 from squnitary.models.observables import Observable
 from squnitary.networks.algebra import network_of, to_model
@@ -165,7 +165,7 @@ class Sweeps:
         file.save(position, self._model)
 
     def resume(self, file: "SweepCheckpoint") -> Position:
-        position, self._model = file.load(self._model)
+        position, self._model = file.load()
         self._report = Report(**position.feed["report"])
         return position
 

@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from squnitary._checks import require_integer
-from squnitary._compiler.parallel.devices import Devices
-from squnitary._compiler.parallel.meshes import outside_any_mesh
+from squnitary._compiler.devices import Devices, outside_any_mesh
 from squnitary.models import Model
 from squnitary.models.arguments import rank
 from squnitary.models.protocol import PyTree, Trainable, is_model, project

@@ -17,10 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.parallel.devices import Devices, fetch
-from squnitary._compiler.parallel.meshes import off_its_mesh
-from squnitary.models.arguments import rank
-from squnitary.models.arrays import as_numpy
+from squnitary._compiler.devices import Devices, fetch, off_its_mesh
+from squnitary.models.arguments import as_numpy, rank
 from squnitary.models.protocol import PyTree, is_model, split
 from squnitary.models.ragged import Ragged, is_ragged
 from squnitary.training.history import Score
@@ -111,7 +109,7 @@ class Objective(abc.ABC):
             weights = block.counted * is_possible
             values = weights @ (~np.isnan(x[0, : len(block)])).sum(1) if self.is_likelihood else 0
             total = weights @ np.where(is_possible, losses, 0)
-            sums += total, is_possible.sum(), values, (~is_possible).sum()
+            sums += np.array([total, is_possible.sum(), values, (~is_possible).sum()])
         return Score(float(sums[0]), *map(round, sums[1:]), is_likelihood=self.is_likelihood)
 
     def first_failure(self, trained: PyTree, rows: Rows, devices: Devices) -> str | None:

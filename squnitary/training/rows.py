@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from squnitary.models.arrays import as_numpy, in_native_order
+from squnitary._compiler.rows import runs
+from squnitary.models.arguments import as_numpy, in_native_order
 from squnitary.models.protocol import PyTree
 
 BLOCK_VALUES = 2**20  # that are read at once
@@ -104,7 +105,7 @@ class Rows:
     def blocks(self, size: int | None = None) -> Iterator[Self]:
         """The rows in order, `size` at a time or as many as hold `BLOCK_VALUES` numbers."""
         size = size or max(1, BLOCK_VALUES // self.row_size)
-        return (self[start : start + size] for start in range(0, len(self), size))
+        return (replace(self, index=index) for _, index in runs(self.index, size))
 
     def split(self, count: int, rng: np.random.Generator) -> tuple[Self, Self]:
         """`count` rows drawn at random, and the others. Both keep the order of the source."""

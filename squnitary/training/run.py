@@ -20,7 +20,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from squnitary._compiler.parallel.devices import Devices
+from squnitary._compiler.devices import Devices
 from squnitary.models.compiler import generator_of
 from squnitary.models.protocol import PyTree, is_fitted, is_model, project, split
 from squnitary.training.feeds import Batches, Feed
@@ -57,27 +57,32 @@ class Method(Protocol):
 
     def begin(self) -> Position:
         """Choose the start of a new run."""
+        ...
 
     def advance(self, position: Position) -> bool:
         """Take a few steps, count them in `position`, and say whether an epoch has ended."""
+        ...
 
     def close_epoch(self, position: Position) -> None:
         """Score the model, record that in `position`, and keep the model if it is the best."""
 
     def is_finished(self, history: History) -> bool:
         """Whether to stop before `steps`."""
+        ...
 
     def model(self, best: bool) -> PyTree:
         """The best model, or that of the latest epoch, as the user gets it."""
 
     def checkpoint(self, path: Path) -> "Checkpoint":
         """The file that belongs to this run."""
+        ...
 
     def save(self, file: Any, position: Position) -> None:
         """Write the state to the file that `checkpoint` gave."""
 
     def resume(self, file: Any) -> Position:
         """Read it again, in place of `begin`."""
+        ...
 
 
 def train(
@@ -162,7 +167,7 @@ class Descent:
         self._sample_rows = feed.pool.sample(SCORED_ROWS, settings.rng("sample"))
         self._sample = objective.stratify(self._sample_rows)
         self._validation_rows = validation
-        self._validation = validation and objective.stratify(validation)
+        self._validation = objective.stratify(validation) if validation else None
         if objective.is_likelihood:
             objective.model._require_learnable(self._sample_rows.read())
 
@@ -206,7 +211,7 @@ class Descent:
             finding = f"The validation loss is {validation.total} after step {position.step}."
             self._diverge(position, finding, self._validation_rows)
         # Without rows nothing can be overfitted, so the lowest loss is the best.
-        if position.record(train, validation or None, by_train=self._feed.suspects is None):
+        if position.record(train, validation, by_train=self._feed.suspects is None):
             self._best = model
 
     def is_finished(self, history: History) -> bool:

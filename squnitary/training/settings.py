@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import InitVar, dataclass
-from numbers import Real
 from typing import Any, Literal
 
 import jax
@@ -58,7 +57,7 @@ def seed_of(key: jax.Array | None) -> tuple[int, ...]:
 def as_clip(clip: Any) -> float | None:
     """The option `clip`, checked."""
     clip = _as_number(clip)
-    if clip is not None and not (isinstance(clip, Real) and float(clip) >= 1):
+    if clip is not None and not (isinstance(clip, int | float) and clip >= 1):
         raise ValueError(f"clip must be a number of at least 1, or None, not {clip!r}.")
     return clip and float(clip)
 
@@ -155,7 +154,7 @@ class Settings:
         if rate is None:
             preferred = model._learning_rate(self.optimizer) if is_model(model) else None
             return preferred or LEARNING_RATES[self.optimizer]
-        if callable(rate) or (isinstance(rate, Real) and 0 < float(rate) < math.inf):
+        if callable(rate) or (isinstance(rate, int | float) and 0 < rate < math.inf):
             return rate  # pyright: ignore[reportReturnType]
         raise ValueError(f"learning_rate must be a positive number or a schedule, not {rate!r}.")
 

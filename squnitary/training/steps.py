@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax import Array, P
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from squnitary._compiler.parallel.devices import Devices
+from squnitary._compiler.devices import Devices
 from squnitary.models.protocol import PyTree
 from squnitary.optim.matrixwise import MatrixwiseState
 from squnitary.training.feeds import Batches
@@ -168,16 +168,12 @@ def _run_steps(
             update = _by_folds(update, devices, model, moments)
         else:
             # A line search takes these extra arguments, and other optimisers ignore them.
-            update = partial(
-                update, value=loss, grad=grads, value_fn=lambda m: exact_loss(m, rows)[0]
-            )
+            search = {"value": loss, "grad": grads, "value_fn": lambda m: exact_loss(m, rows)[0]}
+            update = partial(update, **search)
         updates, moments = update(grads, moments, model, rates[index])
         state = devices.constrain((optax.apply_updates(model, updates), moments), model)
-        return (
-            state,
-            losses.at[index].set(loss.astype(losses.dtype)),
-            skipped.at[index].set(impossible),
-        )
+        losses = losses.at[index].set(loss.astype(losses.dtype))
+        return state, losses, skipped.at[index].set(impossible)
 
     start = state, jnp.zeros_like(rates), jnp.zeros(rates.shape, jnp.int32)
     state, losses, skipped = jax.lax.fori_loop(0, count, step, start)
@@ -191,8 +187,5 @@ def _by_folds(update: Callable, devices: Devices, model: PyTree, moments: Matrix
     """
     weights = devices.specs(model, model)
     states = MatrixwiseState(list(map(devices.specs, moments.by_leaf, jax.tree.leaves(model))))
-    specs = {
-        "in_specs": (weights, states, weights, PartitionSpec()),
-        "out_specs": (weights, states),
-    }
+    specs = {"in_specs": (weights, states, weights, P()), "out_specs": (weights, states)}
     return jax.shard_map(update, mesh=devices.mesh, check_vma=False, **specs)

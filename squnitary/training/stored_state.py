@@ -139,7 +139,7 @@ class Format1:
     def identity(self, model: PyTree) -> dict[str, str]:
         """The texts that differ from those of format 2."""
         texts = []
-        for part in filter(is_model, jax.tree.leaves(model, is_leaf=is_model)):
+        for part in getattr(model, "components", [model]):
             bases = [_hash([type(b).__name__, dataclasses.astuple(b)]) for b in part.bases]
             digest = _hash([part.circuit.layers, bases, part.unitary])
             texts.append(f"{part.num_parameters} parameters in {part.dtype} with hash {digest}")
@@ -148,7 +148,7 @@ class Format1:
 
     def fingerprint(self, model: PyTree) -> list[float]:
         flat = [np.ravel(np.asarray(weight)) for weight in jax.tree.leaves(model)]
-        return [float(value) for row in flat for value in row[:: len(row) // 16 + 1].real]
+        return [float(value) for row in flat for value in np.real(row[:: len(row) // 16 + 1])]
 
     def state(self) -> PyTree:
         """In contiguous NumPy arrays, with the state that our own optimisers have."""

@@ -1,5 +1,8 @@
 """Weights that networks generate."""
 
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import oracle
@@ -54,3 +57,41 @@ def test_misuse_is_named(tmp_path):
         sq.GeneratedModel(start(), features=0)
     with pytest.raises(TypeError, match=r"Save its \.model"):
         sq.save(sq.GeneratedModel(start()), tmp_path / "model.npz")
+
+
+def test_it_keeps_a_total_and_has_a_gradient():
+    model = sq.compile(sq.regions.chain(6), sq.Categorical(2), width=4, total=2)
+    rng = np.random.default_rng(0)
+    moved = jax.tree.map(
+        lambda leaf: leaf + 0.3 * rng.standard_normal(leaf.shape, np.float32),
+        sq.GeneratedModel(model, features=2),
+    )
+    rows = np.argwhere(np.indices((2,) * 6).sum(0) == 2)
+    generated = moved.model()
+    amplitudes = oracle.amplitude(generated.circuit, generated.layer_weights(), rows)
+    assert np.square(np.abs(amplitudes)).sum() == pytest.approx(1, abs=1e-5)
+    assert sq.check(generated).u3_error < 1e-5
+
+    def loss(generated):
+        return -generated.model().log_prob(rows).mean()
+
+    def after(step):
+        stepped = jax.tree.map(lambda w, g: w - step * np.conj(g), moved, gradient).model()
+        return -np.log(oracle.joint(stepped)[*rows.T]).mean()
+
+    gradient = jax.jit(jax.grad(loss))(moved)
+    squared = sum(np.square(np.abs(leaf)).sum() for leaf in jax.tree.leaves(gradient))
+    assert not any(map(np.any, gradient.start))
+    assert (after(-1e-4) - after(1e-4)) / 2e-4 == pytest.approx(squared, rel=0.02)
+
+
+def test_a_kept_checkpoint_from_when_its_likelihood_was_a_loss_resumes(tmp_path):
+    """Never rewrite the file. It stopped after 2 of 4 epochs."""
+    rows = np.random.default_rng(0).integers(0, 2, (64, 6)).cumsum(1) % 4
+    model = sq.compile(sq.regions.chain(6), sq.Categorical(4), width=4)
+    generated = sq.GeneratedModel(model, features=2)
+    path = shutil.copy(Path(__file__).with_name("version_2_generated.npz"), tmp_path)
+    _, resumed = sq.fit(generated, rows, epochs=4, checkpoint=path, progress=False)
+    _, whole = sq.fit(generated, rows, epochs=4, progress=False)
+    assert not resumed.epochs[2].train.is_likelihood
+    np.testing.assert_allclose(resumed.train, whole.train, rtol=1e-4)

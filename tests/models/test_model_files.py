@@ -52,9 +52,9 @@ def assert_identical(a, b):
         assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
 
 
-def rewrite(path, change):
-    """Write the kept file with a change to its header or arrays."""
-    with np.load(KEPT, allow_pickle=False) as file:
+def rewrite(path, change, source=KEPT):
+    """Write a file again, with a change to its header or arrays."""
+    with np.load(source, allow_pickle=False) as file:
         arrays = dict(file)
     header = json.loads(arrays["squnitary"].tobytes())
     change(header, arrays)
@@ -192,12 +192,35 @@ def test_other_files_are_called_foreign(path):
         (lambda h, a: a.update(weights_0=a["weights_0"][1:]), "damaged.*expected"),
         (lambda h, a: a.update(weights_0=a["weights_0"].astype(object)), "damaged.*expected"),
         (lambda h, a: a.update(amplitudes=a["amplitudes"] * np.nan), "damaged.*NaN"),
+        (lambda h, a: a.update(amplitudes=a["amplitudes"] * 0), "damaged.*zero throughout"),
+        (lambda h, a: a.update(weights_1=a["weights_1"] * 0), "damaged.*zero throughout"),
+        (lambda h, a: h["models"][0].update(unitary=False), "damaged.*alike"),
+        (lambda h, a: [m.update(unitary=False) for m in h["models"]], "damaged.*unitary"),
+        (lambda h, a: h.update(sequence_width=2), "damaged.*contradicts"),
+        (lambda h, a: h.update(exponents=[0] * 9), "damaged.*contradicts"),
+        (lambda h, a: h["circuits"][0]["layers"].append(["sum", 3, 1]), "damaged"),
+        (lambda h, a: h["circuits"][0]["layers"][0].__setitem__(2, 1.5), "damaged"),
     ],
 )
 def test_newer_and_damaged_contents_are_told_apart(path, change, message):
     rewrite(path, change)
     with pytest.raises(FileError, match=message):
         sq.load(path)
+
+
+@pytest.mark.parametrize("as_mixture", [False, True])
+def test_no_edit_of_a_charge_loads(path, tmp_path, as_mixture):
+    model = sq.compile(sq.regions.chain(3), sq.Categorical(2), width=2, total=1)
+    sq.save(sq.Mixture([model] * 2) if as_mixture else model, tmp_path / "sound.npz")
+    for field, lists in vars(model.circuit.charges).items():
+        for number, entry in [(n, e) for n, own in enumerate(lists) for e in range(len(own))]:
+
+            def edit(header, _, field=field, number=number, entry=entry):
+                header["circuits"][0]["charges"][field][number][entry][0] += 1
+
+            rewrite(path, edit, tmp_path / "sound.npz")
+            with pytest.raises(FileError, match="damaged.*different charges"):
+                sq.load(path)
 
 
 def test_a_compressed_copy_from_a_big_endian_machine_opens(path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import oracle
 import pytest
 from scipy import stats
@@ -176,3 +177,57 @@ def test_a_kept_file_opens():
     model = sq.load(Path(__file__).with_name("version_2_sequence.npz"))
     expected = [0.36**2, (0.48 * 0.6) ** 2, 0.48**2 + 0.8**2]
     np.testing.assert_allclose(np.exp(model.log_prob([[0], [1, 0], [1]])), expected, rtol=1e-5)
+
+
+def test_a_jitted_loop_with_plain_adam_reports_what_the_model_gives(tmp_path):
+    x = np.array([[0, 1, 2], [0, 1, 1], [2, 2, 0]], np.float32)
+    optimizer = optax.chain(sq.optim.conjugate(), optax.adam(0.05))
+
+    @jax.jit
+    def step(model, state):
+        loss, grads = jax.value_and_grad(lambda m: -m.log_prob(x).mean())(model)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(model, updates), state, loss
+
+    model, state = chain(), optimizer.init(chain())
+    for _ in range(100):
+        model, state, _ = step(model, state)
+    loss = float(step(model, state)[2])
+    assert np.log(3) - 1e-5 < loss < 1.5  # between the rows' entropy and far below the uniform 3.3
+    assert np.exp(model.log_prob(every(3))).sum() == pytest.approx(1, rel=1e-5)
+    assert sq.training.score(model, x).nats == pytest.approx(loss, rel=1e-5)
+    sq.save(model, tmp_path / "chain.npz")
+    jax.tree.map(np.testing.assert_array_equal, sq.load(tmp_path / "chain.npz"), model)
+    with pytest.raises(ValueError, match="no unitary model has this distribution"):
+        model.unroll(2)
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_weights_and_units_of_any_size_are_kept(name):
+    """Classes that never mix. Each symbol may be far less likely in one class than in another."""
+    rng = np.random.default_rng(0)
+    rows = every(3)
+    for _ in range(20):
+        start = 2.0 ** -rng.permutation([0, *rng.integers(20, 120, 2)])
+        diagonals = 2.0 ** -rng.choice([0, 40, 100, 120, np.inf], (BASES[name].size, 3))
+        diagonals[rng.integers(len(diagonals), size=3), np.arange(3)] = 1
+        matrices = (diagonals / np.linalg.norm(diagonals, axis=0))[..., None] * np.eye(3)
+        model = sq.SequenceModel.from_weights(BASES[name], start, matrices, dtype=chain(name).dtype)
+        with np.errstate(divide="ignore"):
+            functions = model.basis.functions(np.arange(3, dtype="f")).astype(float)
+            logs = 2 * np.log(np.abs(functions @ np.diagonal(model.matrices, 0, 1, 2)))
+            by_class = logs[np.array(rows)].sum(1) + 2 * np.log(start)
+        expected = np.logaddexp.reduce(by_class, axis=1)
+        np.testing.assert_allclose(model.log_prob(rows), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_clip_bounds_the_gradient_of_a_sequence_that_nearly_cancels():
+    """Symbol 0 keeps the vector, and symbol 1 reads only its small second unit."""
+    matrices = np.sqrt([np.diag([1, 0.5]), np.diag([0, 0.5])])
+    model = sq.SequenceModel.from_weights(sq.Categorical(2), [1, 1e-3], matrices)
+
+    def slope(clip):
+        return jax.jit(jax.grad(lambda m: m.log_prob([0, 1], clip=clip)))(model).start[0, 1]
+
+    assert slope(None) == pytest.approx(2e3, rel=1e-3)  # of log v₂²
+    assert slope(4) == pytest.approx(2 * np.sqrt(15) * np.sqrt(0.5), rel=1e-3)

@@ -196,3 +196,19 @@ def test_memory_mapped_rows_are_not_copied(fit, rows, tmp_path, monkeypatch):
 def test_bad_options_are_named(fit, options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
+
+
+def test_fine_tuning_keeps_a_model_that_is_worse_on_the_new_rows_than_their_start(fit, rows):
+    trained, _ = fit(initialize="auto", epochs=10)
+    others = (rows[:600] + np.arange(4)) % 3  # a value now seldom stays
+    options = {"train": others, "validation": False, "epochs": 0}
+    _, restarted = fit(trained, initialize=True, **options)
+    _, kept = fit(trained, initialize="auto", **options)
+    expected = -np.log(probabilities(trained, others)).mean()
+    assert kept.train[0] == pytest.approx(expected, rel=1e-4) and expected > restarted.train[0] + 1
+
+
+def test_a_score_is_of_the_distribution_that_drifted_weights_have(model, rows, states):
+    drifted = jax.tree.map(lambda w: w * np.linspace(0.5, 2, w.shape[-1], dtype="f"), model)
+    p = probabilities(drifted, rows) / probabilities(drifted, states).sum()
+    assert score(drifted, rows).nats == pytest.approx(-np.log(p).mean(), rel=1e-5)

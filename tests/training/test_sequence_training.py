@@ -73,3 +73,10 @@ def test_an_experiment_trains_and_saves_it(tmp_path):
     )
     with pytest.raises(ValueError, match="one width"):
         experiments.load(tmp_path / "run.yaml", [*overrides, "model.width=[2, 3]"])
+
+
+@pytest.mark.parametrize("series", [np.zeros((50, 1)), [[0], [1], [1]]])
+def test_a_series_with_one_symbol_in_each_row_is_refused(series):
+    for call in sq.fit, sq.initialize:
+        with pytest.raises(ValueError, match=r"has one symbol.*\(T, 1\)"):
+            call(MODEL, series)

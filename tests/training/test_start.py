@@ -1,11 +1,13 @@
 import tracemalloc
 
+import jax
 import numpy as np
 import oracle
 import pytest
 
 import squnitary as sq
 from squnitary.models import start as starts
+from squnitary.models.protocol import is_fitted
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.binomial(5, RNG.choice([0.25, 0.75], (4000, 1)), (4000, 3)).astype(float)
@@ -49,3 +51,43 @@ def test_the_start_takes_memory_linear_in_the_size_of_a_basis(monkeypatch):
     tracemalloc.stop()
     np.testing.assert_allclose(in_blocks, whole, atol=1e-10)
     assert peak < 10 * 2**20
+
+
+RAW = np.random.default_rng(0).normal([170, 70], [2, 2.5], (200, 2))
+
+
+@pytest.mark.parametrize(
+    ("basis", "rows"),
+    [
+        (sq.Hermite(16), RAW),
+        (sq.Hermite(16, 170, 2), RAW),  # which covers only the first column
+        (sq.Hermite(16), (RAW - RAW.mean(0)) * 1e-4),
+        (sq.Legendre(8), (RAW - RAW.mean(0)) / RAW.std(0)),
+        (sq.Fourier(9, 0, 1e6), RAW),
+    ],
+)
+def test_a_basis_in_the_wrong_units_is_refused(basis, rows):
+    model = sq.compile(sq.regions.chain(2), basis, width=2)
+    chain = sq.SequenceModel(basis, width=2)
+    for call in (
+        lambda: sq.initialize(model, rows),
+        lambda: sq.fit(model, rows, initialize=False),
+        lambda: sq.fit(sq.Mixture([model, model]), rows),
+        lambda: sq.fit(sq.GeneratedModel(model), rows),
+        lambda: sq.fit(chain, rows),
+    ):
+        with pytest.raises(ValueError, match="has values from .* but its basis .* standardise"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float32"}, {"total": 8}, {"unitary": False, "product": "hadamard"}]
+)
+def test_random_weights_are_told_from_a_start(options):
+    graph = sq.regions.chain(8)
+    rows = np.random.default_rng(0).permuted(np.tile([0, 0, 0, 1, 1, 2, 2, 2], (100, 1)), axis=1)
+    for seed in range(30):
+        model = sq.compile(graph, sq.Categorical(3), width=9, key=jax.random.key(seed), **options)
+        assert not is_fitted(model)
+    assert is_fitted(sq.initialize(model, rows))
+    assert not model.unitary or not is_fitted(sq.Mixture([model] * 50))

@@ -53,3 +53,12 @@ def test_a_mixture_takes_the_same_steps_on_a_mesh(model, rows):
         state, losses, _ = stepper.run(stepper.begin(mixture), batch_of(rows), None, RATES, STEPS)
         results.append((stepper.devices.take_model(state[0], mixture), losses))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam, "adam"])
+def test_an_optimiser_for_free_weights_is_corrected_as_in_fit(model, rows, optimizer):
+    stepper = Stepper(optimizer)
+    (trained, _), losses, _ = stepper.run(stepper.begin(model), batch_of(rows), None, RATES, STEPS)
+    assert sq.check(trained).u3_error < 1e-5
+    nats = -np.log(oracle.joint(trained)[tuple(rows[:ROWS].T)]).mean()
+    assert nats < losses[0] - 1
