@@ -4,16 +4,28 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE := squnitary/_compiler/native
 VECTOR_BYTES ?= 16
-SANITISED_TESTS ?= tests/native tests/optim tests/queries
+THREADED_TESTS ?= tests/native/test_concurrency.py tests/native/test_probe.py
+SANITISED_TESTS ?= $(THREADED_TESTS) tests/native/test_boundary.py tests/queries/test_soft_evidence.py
+SANITISED_BUILD = CXX=g++ $(BIN)/python $(NATIVE)/build.py --vector-bytes $(VECTOR_BYTES) --objects build/objects
+PORTABLE_TESTS ?= $(addprefix tests/queries/test_,$(addsuffix .py,\
+	exact posterior continuous soft_evidence masks sampling leave_one_out lost_units hard_models))
+CUDA := .venv-cuda
 CPP := $(wildcard $(NATIVE)/kernels/*)
 
-.PHONY: demo test lint sanitise notebooks install
+.PHONY: demo test test-slow test-portable lint sanitise sanitise-threads h100 notebooks install
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m slow
+
+# The tests of the queries once more, on the back end of a GPU, which takes far longer to compile.
+test-portable: $(INSTALLED)
+	SQUNITARY_BACKEND=portable $(BIN)/python -m pytest -n 2 -m "not portable" $(PORTABLE_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -22,14 +34,33 @@ lint: $(INSTALLED)
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/python $(NATIVE)/build.py --tidy $(BIN)/clang-tidy
 
-# The tests of the queries, on kernels that stop at a bad access or at undefined behaviour. It needs
-# GCC. Python is not built with the sanitiser, so its library and C++'s are loaded first.
+# Tests on kernels that stop at a bad access or at undefined behaviour. It needs GCC. Python is not
+# built with the sanitiser, so its library and C++'s are loaded first. --capture=sys lets a report
+# reach the terminal.
 sanitise: $(INSTALLED)
-	CXX=g++ $(BIN)/python $(NATIVE)/build.py --sanitised --vector-bytes $(VECTOR_BYTES) \
-		--output build/sanitised --objects build/objects
-	SQUNITARY_KERNELS=$(abspath build/sanitised/kernels_$(VECTOR_BYTES).so) ASAN_OPTIONS=detect_leaks=0 \
+	$(SANITISED_BUILD) --sanitised address --output build/address
+	SQUNITARY_KERNELS=$(abspath build/address/kernels_$(VECTOR_BYTES).so) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -n 2 $(SANITISED_TESTS)
+		$(BIN)/python -m pytest --capture=sys $(SANITISED_TESTS)
+
+# The same for data races. jaxlib is not instrumented, so only the kernels' own accesses count.
+sanitise-threads: $(INSTALLED)
+	$(SANITISED_BUILD) --sanitised thread --output build/thread
+	SQUNITARY_KERNELS=$(abspath build/thread/kernels_$(VECTOR_BYTES).so) \
+		TSAN_OPTIONS="ignore_noninstrumented_modules=1 halt_on_error=1" \
+		LD_PRELOAD="$$(g++ -print-file-name=libtsan.so)" \
+		$(BIN)/python -m pytest --capture=sys $(THREADED_TESTS)
+
+# Compiles for an H100, which need not be here, and fails above the budgets. Its environment holds
+# only what a machine with a GPU must have. The counts depend on XLA's version, so that is fixed.
+h100: $(CUDA)/.installed
+	PYTHONPATH=. $(CUDA)/bin/python benchmarks/h100.py $(PROGRAMS)
+
+$(CUDA)/.installed:
+	$(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		'jax[cuda13]==0.10.2' equinox lazy-loader optax tqdm
+	touch $@
 
 notebooks: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -1,27 +1,33 @@
-"""Check every query and a training step on an accelerator against the CPU, and time them.
+"""Check every query and a training step on an accelerator against the CPU's kernels, and time both.
 
     python benchmarks/accelerator.py            # on a GPU or TPU
     python benchmarks/accelerator.py --small    # a tiny model; with no accelerator, on the CPU
 
-Last, it takes a step of the 358-million-parameter model, for which the paper needs 12 GiB, and
-reports the peak memory. It exits with an error if any answer differs.
+It runs from a checkout that is not installed, and needs only JAX, Equinox, optax, SciPy, tqdm,
+lazy-loader and a C++ compiler. It builds the kernels if the checkout has none. Last, it takes a
+step of the 358-million-parameter model, for which the paper needs 12 GiB, and reports the peak
+memory. It exits with an error if any answer differs.
 """
 
 import argparse
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jax
 import numpy as np
-from largest import peak_of_a_step
 
 import squnitary as sq
+from squnitary._compiler.native import build, library
 from squnitary.training import Batch, Stepper
 
+LARGEST_WIDTH = 76
 TOLERANCE = 1e-3
-STANDARD_ERRORS = 5  # two back ends draw other rows, so only their mean log p is compared
+STANDARD_ERRORS = 5  # rounding may change a draw, so only the mean log p is compared
 PAPER_GIB = 12
 
 Check = Callable[[sq.Model], Any]
@@ -67,9 +73,13 @@ def checks(x: np.ndarray) -> dict[str, Check]:
     }
 
 
-def run(check: Check, model: sq.Model, device: Any) -> tuple[np.ndarray, float]:
+def run(
+    check: Check, model: sq.Model, device: jax.Device, back_end: str
+) -> tuple[np.ndarray, float]:
     """The answer, and the seconds of a second call."""
-    with jax.default_device(device):
+    with jax.default_device(device), library.chosen(back_end):
+        if model.plan.backend != back_end:
+            sys.exit(f"The {back_end} back end does not run on {device}.")
         placed = jax.tree.map(lambda stack: jax.numpy.asarray(np.asarray(stack)), model)
         np.asarray(check(placed))
         start = time.perf_counter()
@@ -89,31 +99,55 @@ def compare(name: str, answer: np.ndarray, expected: np.ndarray) -> tuple[float,
     return error, error <= TOLERANCE * (10 if name == "log_amplitude" else 1)
 
 
+def peak_of_a_step(model: sq.Model, x: np.ndarray) -> int | None:
+    """Take two of `fit`'s steps. Gives the device's peak in bytes, which a CPU does not count."""
+    stepper = Stepper("landing_pc")
+    parameters = model.num_parameters
+    state = stepper.begin(model)
+    jax.tree.map(lambda stack: stack.delete(), model)  # the state has a copy
+    batch = Batch(x[None], np.ones((1, len(x)), bool))
+    for _ in range(2):
+        start = time.perf_counter()
+        state, losses, _ = jax.block_until_ready(
+            stepper.run(state, batch, None, np.float32([0.01]), 1)
+        )
+        seconds = time.perf_counter() - start
+        print(f"{parameters:,} parameters: loss {losses[0]:.2f} in {seconds:.2f} s")
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--only", nargs="+", help="the names of the checks to run; by default all")
     options = parser.parse_args()
     device = jax.devices()[0]
     cpu = jax.devices("cpu")[0]
     if device == cpu and not options.small:
         sys.exit("JAX sees no accelerator. Install its CUDA or TPU build, or pass --small.")
+    if not any(build.FOLDER.glob("kernels_*.so")):
+        print("Building the kernels for the CPU.", flush=True)
+        build.build(build.FOLDER)
     side, states, width, rows = (2, 3, 2, 8) if options.small else (28, 256, 16, 256)
-    model = sq.compile(sq.regions.quad_tree(side, side), sq.Categorical(states), width=width)
+    graph = sq.regions.quad_tree(side, side)
+    model = sq.compile(graph, sq.Categorical(states), width=width)
     x = np.random.default_rng(0).integers(states, size=(rows, side**2)).astype(np.float32)
 
     failures = []
-    print(f"| work | error | {device.device_kind}, s | CPU, s |\n|---|--:|--:|--:|")
-    for name, check in checks(x).items():
-        answer, seconds = run(check, model, device)
-        expected, cpu_seconds = run(check, model, cpu)
+    print(f"| work | error | portable on {device.device_kind}, s | native, s |\n|---|--:|--:|--:|")
+    for name in options.only or checks(x):
+        answer, seconds = run(checks(x)[name], model, device, "portable")
+        expected, cpu_seconds = run(checks(x)[name], model, cpu, "native")
         error, passes = compare(name, answer, expected)
         failures += [] if passes else [name]
         print(f"| {name} | {error:.1e} | {seconds:.3g} | {cpu_seconds:.3g} |", flush=True)
-    peak = peak_of_a_step(model.circuit if options.small else None)
-    if peak is not None:
-        print(f"\nPeak memory: {peak / 2**30:.2f} GiB. The paper's is {PAPER_GIB} GiB.")
+    if not options.only:
+        width = width if options.small else LARGEST_WIDTH
+        largest = sq.compile(graph, sq.Categorical(states), width=width, memory_limit=np.inf)
+        if peak := peak_of_a_step(largest, x):
+            print(f"\nPeak memory: {peak / 2**30:.2f} GiB. The paper's is {PAPER_GIB} GiB.")
     if failures:
-        sys.exit(f"These differ from the CPU's: {', '.join(failures)}.")
+        sys.exit(f"These differ from the kernels' answers: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":

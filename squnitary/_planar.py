@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 PARTS_AXIS = -3
+_FUSED_SIZE = 128  # columns of a product that costs a GPU less than its launches would
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -79,11 +80,19 @@ def apply_block(matrix: Array, planar: Array) -> Array:
 
 def product(a: Array, b: Array) -> Array:
     """The matrix product AB. A is written out as a block, so it should be the smaller."""
-    return apply_block(block(a), b)
+
+    def by_block(a: Array, b: Array) -> Array:
+        return apply_block(block(a), b)
+
+    if b.shape[-2] > 1 and b.shape[-1] > _FUSED_SIZE:
+        return by_block(a, b)
+    return jax.lax.platform_dependent(a, b, cpu=by_block, default=_fused_product)
 
 
 def gram(a: Array, b: Array) -> Array:
     """AB†."""
+    if a.shape[-2] == 1:
+        return _fused_product(a, dagger(b))
     return from_gram_blocks(matmul(stack_parts(a), stack_parts(b).mT), a.shape[PARTS_AXIS])
 
 
@@ -95,12 +104,26 @@ def from_gram_blocks(blocks: Array, parts: int) -> Array:
     real_real, real_imaginary = jnp.split(upper, 2, -1)
     imaginary_real, imaginary_imaginary = jnp.split(lower, 2, -1)
     real = real_real + imaginary_imaginary
-    return jnp.stack([real, imaginary_real - real_imaginary], PARTS_AXIS)
+    return from_parts(real, imaginary_real - real_imaginary)
 
 
 def stack_parts(planar: Array) -> Array:
     """(…, parts · rows, columns): the parts one above the other."""
     return planar.reshape(*planar.shape[:PARTS_AXIS], -1, planar.shape[-1])
+
+
+def _fused_product(a: Array, b: Array) -> Array:
+    """AB as a sum of products of entries.
+
+    A GPU takes one launch for this and the arithmetic around it, and four for a `block`'s product.
+    """
+    terms = join(a)[..., None] * join(b)[..., None, :, :]
+    if a.shape[PARTS_AXIS] == 1:
+        return terms.sum(-2)[..., None, :, :]
+    is_real = _is_real_part(jnp)[..., None]
+    return jnp.where(is_real, terms.real[..., None, :, :, :], terms.imag[..., None, :, :, :]).sum(
+        -2
+    )
 
 
 def _is_real_part(xp: Any) -> Any:

@@ -1,12 +1,26 @@
 """The four operations that all queries over rows are made of. `program.py` has their results.
 
-On a CPU they run as native kernels, and elsewhere as the portable program. The gradient of `roots`
-by the weights, and by the values of complete rows, has both forms too. That by other evidence is
-portable. Every further derivative is JAX's own, of the portable program's plain form.
+On a CPU they run as native kernels, and elsewhere as the portable program. Each is an `Operation`
+of `primitive.py`, so JAX sees one primitive and asks this file for its derivatives.
+
+**The first derivative of `roots`** is what training needs, so it has kernels of its own. JAX builds
+reverse mode in two steps, and so three operations take part:
+
+1. `_Roots.jvp` says that the tangents of the results are `_Change` of the arguments' tangents.
+   That is a linear operation. Under `jax.jvp` it simply runs.
+2. `jax.grad` instead transposes it. `_Change.transpose` is `_Gradient`, the backward pass.
+
+A native forward pass leaves its values with the kernels, and hands `_Gradient` a *ticket* for them.
+The root's exponent is an integer, so it has no tangent. It is handed on all the same, because the
+value's cotangent only has a meaning beside the exponent that the forward pass chose.
+
+**Every other derivative** is JAX's own, of an operation's `plain` form: the portable program with
+an exponent for each entry, and with no loop of unknown length.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import compress
 
 import equinox as eqx
 import jax
@@ -15,45 +29,57 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from squnitary._compiler.blocks import count_rows
-from squnitary._compiler.emit import draw as drawing
-from squnitary._compiler.emit import portable
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.scaled import times_power_of_two
-from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.evidence import Evidence, Given
+from squnitary._compiler.inputs import change_by_values
 from squnitary._compiler.native import library, sweeps
 from squnitary._compiler.native.plan import has_kernels, plan_of
 from squnitary._compiler.native.sweeps import Goal, Options
-from squnitary._compiler.primitive import Operation, Tree, differentiate, over_instances
-from squnitary._compiler.program import Drawn, Environments, Program, Roots, Slopes
-from squnitary._compiler.value_slopes import change_by_values
+from squnitary._compiler.numbers import times_power_of_two
+from squnitary._compiler.portable import operations, sampler
+from squnitary._compiler.portable.operations import Run
+from squnitary._compiler.primitive import Operation, back_end_for, differentiate, over_instances
+from squnitary._compiler.program import BackEnd, Drawn, Environments, Program, Roots, Slopes
+from squnitary._jax import Tree
 from squnitary.circuit.ir import Circuit
 
-Name = Literal["native", "portable"]
+Arguments = tuple[Program, Given]
+Tangents = list[Array | None]  # None stands for zero
 
 
-def name(circuit: Circuit) -> Name:
-    """The back end of its programs that go to the default device."""
-    is_native = library.is_default_device_a_cpu() and library.is_enabled() and has_kernels(circuit)
-    return "native" if is_native else "portable"
+def default_for(circuit: Circuit) -> BackEnd:
+    """The back end of a circuit's programs that go to the default device."""
+    is_cpu = library.is_default_device_a_cpu()
+    return back_end_for(is_cpu, is_cpu and library.is_enabled() and has_kernels(circuit))
 
 
 def roots(program: Program, given: Given, *, complete: bool, clip: float | None = None) -> Roots:
+    """Each row's amplitude if the rows are `complete`, or else its mass, and log Z.
+
+    `clip` changes only the gradient, as `Model.log_prob` describes.
+    """
     given = given._replace(free=None) if complete else given
     return Roots(*_Roots(clip and float(clip))(program, given))
 
 
 def slopes(program: Program, given: Given) -> Slopes:
-    return Slopes(*_Slopes()(program, given._replace(free=None)))
+    """The amplitude of complete rows, and its derivative by every input unit."""
+    return Slopes(*_Slopes()(program, Given(given.evidence)))
 
 
 def environments(program: Program, given: Given, *, to_observed: bool = False) -> Environments:
+    """Each row's mass, and its derivative by the matrices of the missing variables, or of all."""
     return Environments(*_Environments(to_observed)(program, given))
 
 
 def draw(
     program: Program, given: Given, choices: Array, noise: Array, *, unconditional: bool = False
 ) -> Drawn:
-    return Drawn(*_Draws(unconditional)(program, given, choices, noise))
+    """The missing values, from the components `choices` (rows,) and uniform `noise` (…, rows).
+
+    `unconditional` promises that every variable is missing and free.
+    """
+    arguments = jax.lax.stop_gradient((program, given, choices, noise))
+    return Drawn(*_Draws(unconditional)(*arguments))
 
 
 class _OverRows(Operation):
@@ -69,135 +95,126 @@ class _OverRows(Operation):
             for field in ("allowed_at", "operators_at")
         }
         flags = flags._replace(evidence=flags.evidence._replace(**places))
+        flags = flags if given.has_drifted is None else flags._replace(has_drifted=False)
         return [False] * len(program.stacks), flags, [True] * len(others)
 
 
 @dataclass(frozen=True)
 class _Roots(_OverRows):
     clip: float | None
+    saves: bool = False  # whether a ticket follows the results
 
     result_rows = (0, 0, None)
 
     def shapes(self, program: Program, given: Given) -> list[ShapeDtypeStruct]:
-        return _root_shapes(program, given)
+        return _root_shapes(program, given) + [sweeps.TICKET] * self.saves
 
-    def portable(self, program: Program, given: Given) -> Roots:
-        return portable.roots(program, given, complete=given.free is None, clip=self.clip)
+    def has_rows(self, program: Program, given: Given, *others: Array) -> Tree:
+        # A ticket is for one instance's rows, so under `vmap` those must stay as they are.
+        return None if self.saves else super().has_rows(program, given)
+
+    def portable(self, back_end: BackEnd, program: Program, given: Given) -> list[Array]:
+        no_ticket = jnp.zeros(sweeps.TICKET.shape, sweeps.TICKET.dtype)
+        return [*operations.roots(back_end, program, _in_full(given)), *[no_ticket] * self.saves]
 
     def native(self, instances: int, program: Program, given: Given) -> list[Array]:
-        return sweeps.roots(Options(Goal.ROOTS, instances), program, given)
+        call = sweeps.saving_roots if self.saves else sweeps.roots
+        return call(Options(Goal.ROOTS, instances), program, given)
 
-    def jvp(self, arguments: Tree, tangents: Tree) -> tuple[list[Array], list[Array | None]]:
-        back_end = name(arguments[0].circuit)
-        if (
-            back_end == "native"
-            and self.clip is None
-            and arguments[1].free is None
-            and tangents[1].evidence.values is not None
-        ):
+    def jvp(self, arguments: Arguments, tangents: Tree) -> tuple[list[Array], Tangents]:
+        is_complete = arguments[1].free is None
+        if is_complete and self.clip is None and tangents[1].evidence.values is not None:
             return self._jvp_by_values(arguments, tangents)
-        is_varied = tuple(tangent is not None for tangent in _beside(arguments, tangents))
-        only_weights = not any(is_varied[len(arguments[0].stacks) :])
-        saving = _SavingRoots(self.clip, is_varied, back_end if only_weights else "portable")
-        value, exponent, log_norm, *saved = saving.on_instances(*arguments)
-        changes = _Change(saving).on_instances(
-            arguments, exponent, saved, jax.tree.leaves(tangents)
-        )
-        return [value, exponent, log_norm], [changes[0], None, changes[1]]
+        beside = jax.tree.structure(arguments).flatten_up_to(tangents)
+        derivative = _Derivative(self.clip, tuple(tangent is not None for tangent in beside))
+        saves = self.saves or not derivative.is_by_evidence(arguments[0])
+        value, exponent, log_norm, *ticket = _Roots(self.clip, saves).on_instances(*arguments)
+        linear = arguments, exponent, ticket, jax.tree.leaves(tangents)
+        to_value, to_log_norm = _Change(derivative).on_instances(*linear)
+        count = 3 + self.saves
+        return [value, exponent, log_norm, *ticket][:count], [to_value, None, to_log_norm, None][
+            :count
+        ]
 
-    def _jvp_by_values(
-        self, arguments: Tree, tangents: Tree
-    ) -> tuple[list[Array], list[Array | None]]:
-        """The values' part comes from the slopes, so that it too needs no portable program."""
+    def _jvp_by_values(self, arguments: Arguments, tangents: Tree) -> tuple[list[Array], Tangents]:
+        """The values' part comes from the slopes, which a CPU also finds natively."""
         program, given = arguments
         if jax.tree.leaves(tangents[0]):
-            results, changes = self.jvp(
-                arguments, (tangents[0], jax.tree.map(lambda _: None, given))
-            )
+            by_weights = tangents[0], jax.tree.map(lambda _: None, given)
+            results, changes = self.jvp(arguments, by_weights)
         else:
-            results, changes = self.on_instances(*arguments), [None, None, None]
-        at_inputs = Slopes(*_Slopes().on_instances(*arguments))
-        own = program, given.evidence.values, tangents[1].evidence.values, at_inputs, results[1]
-        [change] = over_instances(change_by_values, own, vectorised=True)
+            results = self.on_instances(*arguments)
+            changes: Tangents = [None] * len(results)
+        at_inputs = Slopes(*_Slopes().on_instances(program, Given(given.evidence)))
+        values = given.evidence.values, tangents[1].evidence.values
+        [change] = over_instances(change_by_values, (program, *values, at_inputs, results[1]), True)
         return results, [change if changes[0] is None else change + changes[0], *changes[1:]]
 
 
 @dataclass(frozen=True)
-class _SavingRoots(Operation):
-    """`roots`, and after its results what their gradient can reuse.
-
-    Only that part's shapes depend on a guess at the back end. If it was wrong, the gradient
-    repeats the forward pass.
-    """
+class _Derivative:
+    """Which derivative of `roots` is meant."""
 
     clip: float | None
-    is_varied: tuple[bool, ...]  # for each array of the arguments
-    saves_for: Name
+    is_varied: tuple[bool, ...]  # for each array of the arguments: the stacks, then the evidence
 
-    def shapes(self, program: Program, given: Given) -> list[ShapeDtypeStruct]:
-        if self.saves_for == "portable":
-            return jax.eval_shape(self.portable, program, given)
-        return [*_root_shapes(program, given), sweeps.TICKET]
+    def is_by_evidence(self, program: Program) -> bool:
+        return any(self.is_varied[len(program.stacks) :])
 
-    def portable(self, program: Program, given: Given) -> list[Array]:
-        if self.saves_for == "portable":
-            (value, log_norm), pull_back, exponent = self.linearised((program, given))
-            return [value, exponent, log_norm, *jax.tree.leaves(pull_back)]
-        no_ticket = jnp.zeros(sweeps.TICKET.shape, sweeps.TICKET.dtype)
-        return [*_Roots(self.clip).portable(program, given), no_ticket]
+    def varied(self, leaves: Sequence[Tree]) -> list[Tree]:
+        """Those of the leaves that belong to varied arrays."""
+        return list(compress(leaves, self.is_varied))
 
-    def can_be_native(self, *_: Tree) -> bool:
-        return self.saves_for == "native"
-
-    def native(self, instances: int, program: Program, given: Given) -> list[Array]:
-        return sweeps.saving_roots(Options(Goal.ROOTS, instances), program, given)
-
-    def jvp(self, arguments: Tree, tangents: Tree) -> tuple[list[Array], list[Array | None]]:
-        # What is saved has no tangent, since higher derivatives do not read it.
-        results, changes = _Roots(self.clip).jvp(arguments, tangents)
-        saved = self.on_instances(*jax.lax.stop_gradient(arguments))[3:]
-        return results + saved, changes + [None] * len(saved)
-
-    def linearised(
-        self, arguments: Tree, exponent: Array | None = None, plain: bool = False
-    ) -> Any:
-        """`jax.vjp` of the value and log Z by the varied arrays, with the exponent as its third.
-
-        With an `exponent`, the value is the one that goes with it.
-        """
-        leaves, structure = jax.tree.flatten(arguments)
-        varied, fixed = eqx.partition(leaves, list(self.is_varied))
-
-        def function(own: list[Array | None]) -> tuple[tuple[Array, Array], Array]:
-            program, given = structure.unflatten(eqx.combine(own, fixed))
-            return _scaled_roots(program, given, exponent, self.clip, plain)
-
-        return jax.vjp(function, varied, has_aux=True)
+    def spread(self, arguments: Arguments, changes: list[Array]) -> Tree:
+        """Undo `varied`: a tree like the arguments, with None for each array that is not varied."""
+        remaining = iter(changes)
+        leaves = [next(remaining) if varies else None for varies in self.is_varied]
+        return jax.tree.structure(arguments).unflatten(leaves)
 
 
 @dataclass(frozen=True)
 class _Change(Operation):
     """The tangents of the value and of log Z. It is linear in those of the varied arrays."""
 
-    forward: _SavingRoots
+    derivative: _Derivative
 
-    is_vectorised = True
+    is_vectorised = True  # under `jacfwd`, the instances then share their sweeps
 
-    def shapes(self, arguments: Tree, *_: Tree) -> list[ShapeDtypeStruct]:
+    def shapes(self, arguments: Arguments, *_: Tree) -> list[ShapeDtypeStruct]:
         return _root_shapes(*arguments)[::2]
 
-    def portable(self, arguments: Tree, exponent: Array, _: Tree, changes: list[Array]) -> Any:
-        remaining = iter(changes)
-        tangents = [next(remaining) if varies else None for varies in self.forward.is_varied]
-        return differentiate(
-            lambda program, given: _scaled_roots(program, given, exponent, None, True)[0],
-            arguments,
-            jax.tree.structure(arguments).unflatten(tangents),
-        )[1]
+    def portable(
+        self,
+        back_end: BackEnd,
+        arguments: Arguments,
+        exponent: Array,
+        _: Tree,
+        changes: list[Array],
+    ) -> Sequence[Array]:
+        program, given = arguments
+        zeros = jax.tree.map(jnp.zeros_like, eqx.filter(arguments, eqx.is_inexact_array))
+        to_program, to_given = eqx.combine(self.derivative.spread(arguments, changes), zeros)
+        to_evidence = _in_full(to_given, count_rows(given)).evidence
+        to_evidence = to_evidence if self.derivative.is_by_evidence(program) else None
+        run = Run.of(back_end, program, given)
+        return operations.change(run, _in_full(given), exponent, to_program.stacks, to_evidence)
+
+    def plain(
+        self, arguments: Arguments, exponent: Array, _: Tree, changes: list[Array]
+    ) -> Sequence[Array]:
+        def beside_exponent(program: Program, given: Given) -> tuple[Array, Array]:
+            root = operations.roots(BackEnd(), program, _in_full(given), plain=True)
+            degree = 1 if given.free is None else 2
+            return times_power_of_two(
+                root.value, degree * (root.exponent - exponent)
+            ), root.log_norm
+
+        tangents = self.derivative.spread(arguments, changes)
+        return differentiate(beside_exponent, arguments, tangents)[1]
 
     def transpose(self, arguments: Tree, cotangents: list[Array]) -> Tree:
         *known, _ = arguments
-        pulled = _Gradient(self.forward).on_instances(*known, *cotangents)
+        pulled = _Gradient(self.derivative).on_instances(*known, *cotangents)
         return *jax.tree.map(lambda _: None, known), pulled
 
 
@@ -205,44 +222,57 @@ class _Change(Operation):
 class _Gradient(Operation):
     """The cotangents of the varied arrays, from those of the value and of log Z."""
 
-    forward: _SavingRoots
+    derivative: _Derivative
 
-    def shapes(self, arguments: Tree, *_: Tree) -> list[ShapeDtypeStruct]:
-        return self._varied(jax.tree.leaves(arguments))
+    def shapes(self, arguments: Arguments, *_: Tree) -> list[ShapeDtypeStruct]:
+        return self.derivative.varied(jax.tree.leaves(arguments))
 
-    def portable(
-        self, arguments: Tree, exponent: Array, saved: list[Array], *cotangents: Array
-    ) -> Any:
-        if self.forward.saves_for == "native":
-            return jax.tree.leaves(self.forward.linearised(arguments, exponent)[1](cotangents))
-        # This forward pass gives only the structure of what was saved, so XLA drops it.
-        structure = jax.tree.structure(self.forward.linearised(arguments)[1])
-        return jax.tree.leaves(structure.unflatten(saved)(cotangents))
+    def portable(self, back_end: BackEnd, arguments: Arguments, *others: Tree) -> list[Array]:
+        return self._by_sweeps(
+            Run.of(back_end, *arguments), self.derivative.clip, arguments, *others
+        )
 
-    def can_be_native(self, *_: Tree) -> bool:
-        return self.forward.can_be_native()
+    def plain(self, arguments: Arguments, *others: Tree) -> list[Array]:
+        return self._by_sweeps(Run.of(BackEnd(), *arguments, plain=True), None, arguments, *others)
+
+    def can_be_native(self, arguments: Arguments, *_: Tree) -> bool:
+        return has_kernels(arguments[0].circuit) and not self.derivative.is_by_evidence(
+            arguments[0]
+        )
 
     def native(
         self,
         instances: int,
-        arguments: Tree,
+        arguments: Arguments,
         exponent: Array,
-        saved: list[Array],
+        ticket: Tree,
         *cotangents: Array,
     ) -> list[Array]:
-        options = Options(Goal.GRADIENT, instances, clip=self.forward.clip)
+        options = Options(Goal.GRADIENT, instances, clip=self.derivative.clip)
+        pulled = sweeps.gradient(options, *arguments, exponent, *ticket, *cotangents)
+        return self.derivative.varied(pulled)
+
+    def _by_sweeps(
+        self,
+        run: Run,
+        clip: float | None,
+        arguments: Arguments,
+        exponent: Array,
+        _: Tree,
+        *cotangents: Array,
+    ) -> list[Array]:
         program, given = arguments
-        return self._varied(
-            sweeps.gradient(options, program, given, exponent, saved[0], *cotangents)
+        is_by_evidence = self.derivative.is_by_evidence(program)
+        pulled = operations.gradient(
+            run, _in_full(given), exponent, cotangents, clip, is_by_evidence
         )
-
-    def plain(self, arguments: Tree, exponent: Array, _: Tree, *cotangents: Array) -> list[Array]:
-        return jax.tree.leaves(self.forward.linearised(arguments, exponent, True)[1](cotangents))
-
-    def _varied(self, leaves: list[Any]) -> list[Any]:
-        return [
-            leaf for leaf, varies in zip(leaves, self.forward.is_varied, strict=False) if varies
-        ]
+        stacks, evidence = pulled
+        if evidence is None:
+            return self.derivative.varied(stacks)
+        if given.evidence.values.shape[1] == 1:  # the transpose of `_in_full`
+            evidence = evidence._replace(values=evidence.values.sum(1, keepdims=True))
+        by_evidence = jax.tree.structure(given.evidence).flatten_up_to(evidence)
+        return self.derivative.varied([*stacks, *by_evidence])
 
 
 @dataclass(frozen=True)
@@ -254,17 +284,16 @@ class _Slopes(_OverRows):
         at_inputs = [ShapeDtypeStruct(shape, program.dtype), ShapeDtypeStruct(shape, np.int32)]
         return _root_shapes(program, given)[:2] + at_inputs
 
-    def portable(self, program: Program, given: Given) -> Slopes:
-        return portable.slopes(program, given)
+    def portable(self, back_end: BackEnd, program: Program, given: Given) -> Slopes:
+        return operations.slopes(back_end, program, given)
 
     def plain(self, program: Program, given: Given) -> Slopes:
-        return portable.slopes(program, given, plain=True)
+        return operations.slopes(BackEnd(), program, given, plain=True)
 
     def native(self, instances: int, program: Program, given: Given) -> list[Array]:
         without_grams = replace(program, unitary=True)  # complete rows read none
-        value, exponent, _, *at_inputs = sweeps.at_inputs(
-            Options(Goal.SLOPES, instances), without_grams, given
-        )
+        options = Options(Goal.SLOPES, instances)
+        value, exponent, _, *at_inputs = sweeps.at_inputs(options, without_grams, given)
         return [value, exponent, *at_inputs]
 
 
@@ -278,17 +307,14 @@ class _Environments(_OverRows):
         plan = plan_of(program.circuit)
         rows = count_rows(given)
         matrices = ShapeDtypeStruct((rows, plan.input_squares), program.real_dtype)
-        return [
-            *_root_shapes(program, given),
-            matrices,
-            ShapeDtypeStruct((rows, plan.input_units), np.int32),
-        ]
+        exponents = ShapeDtypeStruct((rows, plan.input_units), np.int32)
+        return [*_root_shapes(program, given), matrices, exponents]
 
-    def portable(self, program: Program, given: Given) -> Environments:
-        return portable.environments(program, given, to_observed=self.to_observed)
+    def portable(self, back_end: BackEnd, program: Program, given: Given) -> Environments:
+        return operations.environments(back_end, program, _in_full(given), self.to_observed)
 
     def plain(self, program: Program, given: Given) -> Environments:
-        return portable.environments(program, given, to_observed=self.to_observed, plain=True)
+        return operations.environments(BackEnd(), program, _in_full(given), self.to_observed, True)
 
     def native(self, instances: int, program: Program, given: Given) -> list[Array]:
         options = Options(Goal.ENVIRONMENTS, instances, to_observed=self.to_observed)
@@ -301,41 +327,40 @@ class _Draws(_OverRows):
 
     result_rows = (1, 0, 0)
 
-    def shapes(
-        self, program: Program, given: Given, choices: Array, noise: Array
-    ) -> list[ShapeDtypeStruct]:
-        rows = count_rows((given, choices, noise))
+    def shapes(self, program: Program, *by_row: Tree) -> list[ShapeDtypeStruct]:
+        rows = count_rows(by_row)
         return [
             ShapeDtypeStruct((program.circuit.num_variables, rows), program.real_dtype),
             ShapeDtypeStruct((rows,), program.real_dtype),
             ShapeDtypeStruct((rows,), np.int32),
         ]
 
-    def portable(self, program: Program, given: Given, choices: Array, noise: Array) -> Drawn:
-        given, choices, noise = _for_each_row(given, choices, noise)
-        return drawing.draw(program, given, choices, noise, unconditional=self.unconditional)
+    def portable(self, back_end: BackEnd, program: Program, *by_row: Tree) -> Drawn:
+        return sampler.draw(back_end, program, *self._for_each_row(*by_row), self.unconditional)
 
-    def native(
-        self, instances: int, program: Program, given: Given, choices: Array, noise: Array
-    ) -> list[Array]:
-        pairs = zip(program.stacks, layout_of(program.circuit).stacks, strict=True)
-        components = min(array.shape[1] // stack.shape[0] for array, stack in pairs)
-        given, choices, noise = _for_each_row(given, choices, noise)
-        options = Options(Goal.DRAWS, instances, components)
-        value, exponent, _, drawn = sweeps.draws(
-            options, program, given, choices.astype(np.int32), noise
-        )
+    def native(self, instances: int, program: Program, *by_row: Tree) -> list[Array]:
+        options = Options(Goal.DRAWS, instances, program.components)
+        value, exponent, _, drawn = sweeps.draws(options, program, *self._for_each_row(*by_row))
         return [drawn, value, exponent]
 
+    @staticmethod
+    def _for_each_row(given: Given, choices: Array, noise: Array) -> tuple[Given, Array, Array]:
+        rows = count_rows((given, choices, noise))
+        return (
+            _in_full(given, rows),
+            _repeated(choices.astype(np.int32), rows),
+            _repeated(noise, rows),
+        )
 
-def _for_each_row(given: Given, choices: Array, noise: Array) -> tuple[Given, Array, Array]:
-    """Under a `vmap` of single rows, any of these may be the only one that differs between them."""
-    rows = count_rows((given, choices, noise))
-    values, choices, noise = (
-        jnp.broadcast_to(array, (*array.shape[:-1], rows))
-        for array in (given.evidence.values, choices, noise)
-    )
-    return given._replace(evidence=given.evidence._replace(values=values)), choices, noise
+
+def _in_full(given: Given, rows: int | None = None) -> Given:
+    """With values in every row. Under a `vmap` of single rows, they may be what all rows share."""
+    values = _repeated(given.evidence.values, count_rows(given) if rows is None else rows)
+    return given._replace(evidence=Evidence(values, *given.evidence[1:]))
+
+
+def _repeated(array: Array, rows: int) -> Array:
+    return jnp.broadcast_to(array, (*array.shape[:-1], rows))
 
 
 def _root_shapes(program: Program, given: Given) -> list[ShapeDtypeStruct]:
@@ -345,21 +370,3 @@ def _root_shapes(program: Program, given: Given) -> list[ShapeDtypeStruct]:
         ShapeDtypeStruct((rows,), np.int32),
         ShapeDtypeStruct((), program.real_dtype),
     ]
-
-
-def _scaled_roots(
-    program: Program, given: Given, exponent: Array | None, clip: float | None, plain: bool
-) -> tuple[tuple[Array, Array], Array]:
-    """The portable value and log Z, and the exponent. Another sweep may have chosen that one."""
-    complete = given.free is None
-    value, own, log_norm = portable.roots(program, given, complete=complete, clip=clip, plain=plain)
-    if exponent is None:
-        return (value, log_norm), own
-    return (
-        times_power_of_two(value, (own - exponent) * (1 if complete else 2)),
-        log_norm,
-    ), exponent
-
-
-def _beside(arguments: Tree, tangents: Tree) -> list[Array | None]:
-    return jax.tree.structure(arguments).flatten_up_to(tangents)

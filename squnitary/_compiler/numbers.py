@@ -34,8 +34,8 @@ Axes = tuple[int, ...]
 _ZERO_RANK = 2**30
 _LEAST_RANK = -3 * 2**28  # of a number that is not zero
 _LARGEST_SHIFT = 60  # up, when terms are aligned. Only a zero can ask for more
-_NO_FLOOR = 2**20  # of a mantissa that is zero throughout: its products cannot underflow
-_SPARE_BITS = 4  # beyond the precision, for a sum of many terms that each underflow
+NO_FLOOR = 2**20  # of a mantissa that is zero throughout: its products cannot underflow
+_SPARE_BITS = 20  # beyond the precision: many terms may underflow, and factors may exceed 1
 
 
 class Watch(NamedTuple):
@@ -88,10 +88,13 @@ class Scaled(NamedTuple):
     def normalised(self) -> "Scaled":
         """The same numbers, with the largest of those that share an exponent in [½, 1)."""
         sizes = size_of(self.mantissa)
-        largest = sizes.max(self.shared_axes, keepdims=True)
+        axes = self.shared_axes
+        largest, *smallest = (
+            _extremes(sizes, axes) if self.watch else [sizes.max(axes, keepdims=True)]
+        )
         # The inverse of the two largest powers is no normal float.
-        shift = exponent_of(largest).clip(max=np.finfo(sizes.dtype).maxexp - 2)
-        watch = self.watch and _checked(self.watch, sizes, self.shared_axes, shift)
+        shift = namespace(sizes).minimum(exponent_of(largest), np.finfo(sizes.dtype).maxexp - 2)
+        watch = self.watch and _checked(self.watch, shift, *smallest)
         return Scaled(_shifted(self.mantissa, -shift), self.exponent + shift, watch)
 
     def at(self, exponent: Array) -> "Scaled":
@@ -102,6 +105,8 @@ class Scaled(NamedTuple):
 
     def shared(self, axes: Axes) -> "Scaled":
         """With one exponent along `axes`: the largest. What trails beyond the floats is lost."""
+        if all(self.exponent.shape[axis] == 1 for axis in axes):
+            return self
         aligned = self.at(_exponent_of_rank(self._rank().max(axes, keepdims=True)))
         if aligned.watch is None:
             return aligned
@@ -145,12 +150,13 @@ def scaled(
         array: real or complex floats.
         shared: the axes along which entries get one exponent. By default each has its own.
         exponent: integers that broadcast against the result's exponent.
-        watched: whether the number, and all that is computed from it, watches for underflow.
+        watched: whether the number, and all that is computed from it, watches for underflow. That
+            needs JAX's arrays.
     """
     xp = namespace(array, exponent)
     shape = [1 if axis in shared else size for axis, size in enumerate(array.shape)]
     zeros = xp.zeros(shape, np.int32)
-    watch = Watch(zeros + _NO_FLOOR, zeros != 0) if watched else None
+    watch = Watch(zeros + NO_FLOOR, zeros != 0) if watched else None
     return Scaled(array, zeros + exponent, watch).normalised()
 
 
@@ -176,16 +182,19 @@ def where(condition: Array, a: Scaled, b: Scaled) -> Scaled:
 def einsum(subscripts: str, *operands: Scaled) -> Scaled:
     """A contraction of two or more operands, such as "ij,jk->ik". Axes of length 1 broadcast.
 
-    It goes pair by pair, in the cheapest order. A pair is a matrix product if its exponents are
-    shared along the summed axes. Otherwise all its terms are formed and aligned. XLA fuses that
-    into the sum, but NumPy needs the memory for them.
+    It goes pair by pair: from left to right, so that calls can share their first products, unless
+    another order is clearly cheaper. A pair is a matrix product if its exponents are shared along
+    the summed axes. Otherwise all its terms are formed and aligned. XLA fuses that into the sum,
+    but NumPy needs the memory for them.
     """
     inputs, result = subscripts.split("->")
     pending = list(zip(inputs.split(","), operands, strict=True))
-    for pair in _order(subscripts, tuple(operand.mantissa.shape for operand in operands)):
+    present = "".join(axis for axis in result if axis in inputs)  # the others get length 1
+    for pair in _order(f"{inputs}->{present}", tuple(number.mantissa.shape for number in operands)):
         (b_axes, b), (a_axes, a) = (pending.pop(place) for place in sorted(pair, reverse=True))
         needed = result + "".join(axes for axes, _ in pending)
-        kept = "".join(axis for axis in dict.fromkeys(needed) if axis in a_axes + b_axes)
+        common_first = [axis for axis in a_axes if axis in b_axes] + list(a_axes + b_axes)
+        kept = "".join(axis for axis in dict.fromkeys(common_first) if axis in needed)
         pending.append((kept, _contract_pair(a_axes, a, b_axes, b, kept)))
     [(axes, number)] = pending
     return number.map(lambda array: arranged(array, axes, result))
@@ -259,38 +268,49 @@ def _shifted(value: Array, exponent: Array) -> Array:
         if np.iscomplexobj(value):
             return _shifted(value.real, exponent) + 1j * _shifted(value.imag, exponent)
         return np.ldexp(value, np.clip(exponent, _LEAST_RANK, -_LEAST_RANK).astype(np.int32))
-    factor = power_of_two(exponent, value.dtype)
-    if jnp.iscomplexobj(value):  # two real products, where XLA would take four
-        return jax.lax.complex(value.real * factor, value.imag * factor)
-    return value * factor
+    return value * power_of_two(exponent, value.dtype)
 
 
 def _exponent_of_rank(rank: Array) -> Array:
     return namespace(rank).where(rank < _LEAST_RANK, rank + _ZERO_RANK, rank)
 
 
-def _checked(watch: Watch, sizes: Array, axes: Axes, shift: Array) -> Watch:
-    """The watch of a mantissa with entries of these sizes, once it is divided by 2^shift.
+def _extremes(sizes: jax.Array, axes: Axes) -> list[jax.Array]:
+    """In one pass: the largest size, the smallest, and the smallest nonzero one if there is any."""
+
+    def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
+        least = jax.lax.min(a[2], b[2])
+        nonzero = jax.lax.select(least > 0, least, jax.lax.max(a[2], b[2]))
+        return [jax.lax.max(a[0], b[0]), jax.lax.min(a[1], b[1]), nonzero]
+
+    found = jax.lax.reduce([sizes] * 3, list(np.array([0, np.inf, 0], sizes.dtype)), combine, axes)
+    return [jax.lax.expand_dims(extreme, axes) for extreme in found]
+
+
+def _checked(
+    watch: Watch, shift: jax.Array, smallest: jax.Array, least_nonzero: jax.Array
+) -> Watch:
+    """The watch of a mantissa whose entries have these sizes, once it is divided by 2^shift.
 
     An underflow changes a term by less than the smallest float. So an entry is in doubt only if
     some term was that small, and the entry itself is so small that this exceeds its rounding.
     Dense weights rarely give a small entry, and sparse ones of one scale rarely a small term.
     """
-    xp = namespace(sizes)
-    info = np.finfo(sizes.dtype)
-    smallest = xp.where(sizes > 0, sizes, np.inf).min(axes, keepdims=True)
-    floor = xp.where(smallest < np.inf, exponent_of(smallest) - 1, _NO_FLOOR)
-    shrinking = shift.clip(min=0)  # the division may underflow too
-    may_underflow = xp.minimum(watch.floor, floor) - shrinking < info.minexp
-    is_small = floor - shrinking < info.minexp + info.nmant + _SPARE_BITS
-    has_zero = sizes.min(axes, keepdims=True) == 0
-    return Watch(floor - shift, watch.is_lost | (may_underflow & (is_small | has_zero)))
+    info = np.finfo(smallest.dtype)
+    floor = jnp.where(least_nonzero > 0, exponent_of(least_nonzero) - 1, NO_FLOOR)
+    least_normal = info.minexp + jnp.maximum(shift, 0)  # the division may underflow too
+    may_underflow = jnp.minimum(watch.floor, floor) < least_normal
+    is_small = (smallest == 0) | (floor < least_normal + info.nmant + _SPARE_BITS)
+    return Watch(floor - shift, watch.is_lost | (may_underflow & is_small))
 
 
 @lru_cache(maxsize=1024)
 def _order(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[int, ...]]:
     """The pairs to contract, each by its places among the operands that are left."""
-    return list(opt_einsum.contract_path(subscripts, *shapes, shapes=True)[0])
+    in_turn = [(0, 1), *((0, last) for last in range(len(shapes) - 2, 0, -1))]
+    cheapest, least = opt_einsum.contract_path(subscripts, *shapes, shapes=True)
+    _, given = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=in_turn)
+    return in_turn if 4 * given.opt_cost <= 5 * least.opt_cost else list(cheapest)
 
 
 def _contract_pair(a_axes: str, a: Scaled, b_axes: str, b: Scaled, kept: str) -> Scaled:
@@ -300,9 +320,17 @@ def _contract_pair(a_axes: str, a: Scaled, b_axes: str, b: Scaled, kept: str) ->
         a = a.map(lambda array: arranged(array, a_axes, kept + summed))
         b = b.map(lambda array: arranged(array, b_axes, kept + summed))
         return a.times(b).sum(tuple(range(len(kept), len(kept + summed))))
-    xp = namespace(a.mantissa, b.mantissa)
-    options = {"optimize": True} if xp is np else {"precision": "highest"}
-    mantissa = xp.einsum(f"{a_axes},{b_axes}->{kept}", a.mantissa, b.mantissa, **options)
+    mantissa = _plain_pair(a_axes, a.mantissa, b_axes, b.mantissa, kept)
     a = a._replace(mantissa=None).map(lambda array: arranged(array, a_axes, kept))
     b = b._replace(mantissa=None).map(lambda array: arranged(array, b_axes, kept))
     return product(mantissa, [a, b])
+
+
+def _plain_pair(a_axes: str, a: Array, b_axes: str, b: Array, kept: str) -> Array:
+    if namespace(a, b) is np:
+        return np.einsum(f"{a_axes},{b_axes}->{kept}", a, b, optimize=True)
+    if jnp.iscomplexobj(b) and not jnp.iscomplexobj(a) and a.size > b.size:
+        # A large real array, such as a one-hot one, meets the two parts and stays real.
+        parts = _plain_pair(a_axes, a, f"{b_axes}z", jnp.stack([b.real, b.imag], -1), f"{kept}z")
+        return jax.lax.complex(parts[..., 0], parts[..., 1])
+    return jnp.einsum(f"{a_axes},{b_axes}->{kept}", a, b, precision="highest")

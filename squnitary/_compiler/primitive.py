@@ -7,7 +7,10 @@ or rows where only they differ, so either way it stays one call.
 """
 
 import abc
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +19,19 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from squnitary._compiler.emit.varying import varying_like
 from squnitary._compiler.native import library
-from squnitary._promotion import standard_promotion
+from squnitary._compiler.program import BackEnd
+from squnitary._jax import Tree, standard_promotion, varying_like
 
-Tree = Any  # a pytree of arrays
+_ASSUMED_MEMORY = 60 << 30  # of an accelerator that is not here: JAX's share of an 80 GB card
+
+
+def back_end_for(is_cpu: bool, may_be_native: bool, devices: int = 1) -> BackEnd:
+    """For a program on a CPU or on an accelerator, that XLA divides among this many devices."""
+    if is_cpu:
+        return BackEnd("native" if may_be_native else "portable", is_divided=devices > 1)
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return BackEnd("portable", statistics.get("bytes_limit", _ASSUMED_MEMORY), devices > 1)
 
 
 class Operation(abc.ABC):
@@ -31,7 +42,7 @@ class Operation(abc.ABC):
         """Of one instance's results."""
 
     @abc.abstractmethod
-    def portable(self, *arguments: Any, **_: Any) -> Sequence[Array]:
+    def portable(self, back_end: BackEnd, *arguments: Any, **_: Any) -> Sequence[Array]:
         """One instance, on any device."""
 
     def can_be_native(self, *arguments: Any, **_: Any) -> bool:
@@ -44,7 +55,7 @@ class Operation(abc.ABC):
 
     def plain(self, *arguments: Any, **_: Any) -> Sequence[Array]:
         """One instance, in JAX operations that all have derivatives of every order."""
-        return self.portable(*arguments)
+        return self.portable(BackEnd(), *arguments)
 
     def has_rows(self, *arguments: Any, **_: Any) -> Tree:
         """For each array, whether its last axis is one of independent rows. None if none is."""
@@ -66,9 +77,7 @@ class Operation(abc.ABC):
 
     def jvp(self, arguments: Tree, tangents: Tree) -> tuple[Sequence[Array], Sequence[Any]]:
         """The results and their tangents, for all instances. None stands for a tangent of zero."""
-        return differentiate(
-            lambda *own: over_instances(self.plain, own, True), arguments, tangents
-        )
+        return differentiate(lambda *a: over_instances(self.plain, a, True), arguments, tangents)
 
     def transpose(self, arguments: Tree, cotangents: list[Array]) -> Tree:
         """Of a linear operation. Its linear arguments are None, as are the other cotangents."""
@@ -87,19 +96,20 @@ class _Call(NamedTuple):
 def differentiate(
     function: Callable[..., Tree], arguments: Tree, tangents: Tree
 ) -> tuple[Tree, Tree]:
-    """`jax.jvp`, for tangents that may be None."""
+    """`jax.jvp`, for tangents that may be None. Those arguments are then constants."""
     leaves, structure = jax.tree.flatten(arguments)
     flat_tangents = structure.flatten_up_to(tangents)
     varied = [number for number, tangent in enumerate(flat_tangents) if tangent is not None]
 
     def of_varied(*values: Array) -> Tree:
         replaced = dict(zip(varied, values, strict=True))
-        return function(*structure.unflatten([replaced.get(*each) for each in enumerate(leaves)]))
+        return function(*structure.unflatten([replaced.get(*pair) for pair in enumerate(leaves)]))
 
     return jax.jvp(of_varied, [leaves[n] for n in varied], [flat_tangents[n] for n in varied])
 
 
 def count_instances(arguments: Tree) -> int:
+    """The length of the first axis, where that is not 1."""
     lengths = {leaf.shape[0] for leaf in jax.tree.leaves(arguments)} - {1}
     return lengths.pop() if lengths else 1
 
@@ -107,16 +117,17 @@ def count_instances(arguments: Tree) -> int:
 def over_instances(
     function: Callable[..., Sequence[Array]], arguments: Tree, vectorised: bool
 ) -> list[Array]:
+    """Apply a function of one instance to all, side by side or one after the other."""
     leaves, structure = jax.tree.flatten(arguments)
-    own = {number: leaf for number, leaf in enumerate(leaves) if leaf.shape[0] != 1}
+    mapped = {number: leaf for number, leaf in enumerate(leaves) if leaf.shape[0] != 1}
 
     def one(varying: dict[int, Array]) -> list[Array]:
-        values = [varying[n] if n in own else leaf[0] for n, leaf in enumerate(leaves)]
+        values = [varying[n] if n in mapped else leaf[0] for n, leaf in enumerate(leaves)]
         return list(function(*structure.unflatten(values)))
 
-    if not own:
+    if not mapped:
         return [result[None] for result in one({})]
-    return jax.vmap(one)(own) if vectorised else jax.lax.map(one, own)
+    return jax.vmap(one)(mapped) if vectorised else jax.lax.map(one, mapped)
 
 
 def _one_instance(arguments: Tree) -> Tree:
@@ -126,27 +137,30 @@ def _one_instance(arguments: Tree) -> Tree:
 
 def _zeros(call: _Call, *leaves: Array) -> list[Array]:
     shapes = call.operation.shapes(*_one_instance(call.structure.unflatten(leaves)))
-    zeros = [jnp.zeros((count_instances(leaves), *each.shape), each.dtype) for each in shapes]
+    zeros = [jnp.zeros((count_instances(leaves), *like.shape), like.dtype) for like in shapes]
     return varying_like(zeros, leaves)
 
 
 def _abstract(*leaves: Any, call: _Call) -> list[Any]:
     # Tracing gives the results the mesh and the varying axes that JAX expects of them.
-    return jax.make_jaxpr(lambda *own: _zeros(call, *own))(*leaves).out_avals
+    return jax.make_jaxpr(partial(_zeros, call))(*leaves).out_avals
 
 
 def _lower(context: Any, *operands: Any, call: _Call, is_cpu: bool = False) -> Any:
-    # An exported program must run where the kernels are not installed.
-    is_exported = context.module_context.lowering_parameters.for_export
+    module = context.module_context
     operation = call.operation
+    # An exported program must run where the kernels are not installed.
+    may_be_native = call.may_be_native and not module.lowering_parameters.for_export
+    back_end = back_end_for(is_cpu, may_be_native, _count_devices(module.axis_context))
 
     @standard_promotion
     def run(*leaves: Array) -> Sequence[Array]:
         arguments = call.structure.unflatten(leaves)
-        is_native = is_cpu and call.may_be_native and not is_exported
-        if is_native and all(leaf.size for leaf in leaves) and operation.can_be_native(*arguments):
+        has_kernel = all(leaf.size for leaf in leaves) and operation.can_be_native(*arguments)
+        if back_end.name == "native" and has_kernel:
             return operation.native(count_instances(leaves), *arguments)
-        return over_instances(operation.portable, arguments, operation.is_vectorised)
+        portable = partial(_portable, operation, back_end._replace(name="portable"))
+        return over_instances(portable, arguments, operation.is_vectorised)
 
     def on_one_device(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]  # pyright: ignore[reportAttributeAccessIssue]
@@ -155,6 +169,19 @@ def _lower(context: Any, *operands: Any, call: _Call, is_cpu: bool = False) -> A
         avals_in=on_one_device(context.avals_in), avals_out=on_one_device(context.avals_out)
     )
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+def _count_devices(axes: Any) -> int:
+    """Among which XLA may divide an array. Inside `shard_map` its own axes do not count."""
+    if not hasattr(axes, "manual_axes"):
+        return getattr(axes, "num_devices", 1)
+    return math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _portable(operation: Operation, back_end: BackEnd, *arguments: Tree) -> list[Array]:
+    """Jitted only so that programs which share an operation trace it once."""
+    return list(operation.portable(back_end, *arguments))
 
 
 @standard_promotion
@@ -174,6 +201,7 @@ def _jvp(leaves: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> An
 
 @standard_promotion
 def _transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> list[Array | None]:
+    """The rule of a linear operation. An operand that all instances share gets their sum."""
     known = call.structure.unflatten(
         [None if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
     )
@@ -190,6 +218,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call) -> list[Arr
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+    """`vmap`'s rule: the mapped axis joins the rows if only they differ, and else the instances."""
     pairs = list(zip(leaves, axes, strict=True))
     [size] = {leaf.shape[axis] for leaf, axis in pairs if axis is not None}
     is_mapped = [axis is not None for axis in axes]
@@ -206,16 +235,16 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) 
         return leaf.reshape(size * instances, *leaf.shape[2:])
 
     results = _operation_p.bind(*map(merged, leaves), call=call)
-    return [each.reshape(size, instances, *each.shape[1:]) for each in results], [0] * len(results)
+    return [r.reshape(size, instances, *r.shape[1:]) for r in results], [0] * len(results)
 
 
 def _as_more_rows(call: _Call, leaves: Sequence[Array], has_rows: list[bool], size: int) -> Any:
     """`leaves` are (size or 1, instances, …, rows or 1)."""
-    lengths = {leaf.shape[-1] for leaf, own in zip(leaves, has_rows, strict=True) if own} - {1}
+    lengths = {leaf.shape[-1] for leaf in compress(leaves, has_rows)} - {1}
     rows = lengths.pop() if lengths else 1
 
-    def merged(leaf: Array, own: bool) -> Array:
-        if not own or (len(leaf) == 1 and leaf.shape[-1] == 1):
+    def merged(leaf: Array, is_by_row: bool) -> Array:
+        if not is_by_row or (len(leaf) == 1 and leaf.shape[-1] == 1):
             return leaf[0]
         leaf = jnp.moveaxis(jnp.broadcast_to(leaf, (size, *leaf.shape[1:-1], rows)), 0, -2)
         return leaf.reshape(*leaf.shape[:-2], size * rows)

@@ -5,17 +5,25 @@ each member by member, and each member band by band. There are U units in that o
 the layers' widths K, and Q entries of matrices, the sum of K².
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit.factors import Factors, Weight, dense
+from squnitary._compiler.factors import Factors, Weight, dense
 from squnitary._compiler.lower.folds import Folded, fold
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.padding import padded, resize_stacks
 from squnitary.circuit.ir import Circuit
+
+
+class BackEnd(NamedTuple):
+    """What an operation runs on. `primitive.back_end_for` chooses it by the platform."""
+
+    name: Literal["native", "portable"] = "portable"
+    memory: int = 8 << 30  # bytes of one device, of which an operation plans to use a share
+    is_divided: bool = False  # whether XLA may divide the weights among several devices
 
 
 class Program(eqx.Module):
@@ -32,6 +40,12 @@ class Program(eqx.Module):
     @property
     def real_dtype(self) -> jnp.dtype:
         return jnp.finfo(self.dtype).dtype
+
+    @property
+    def components(self) -> int:
+        """How many models the stacks hold, one after the other."""
+        pairs = zip(self.stacks, layout_of(self.circuit).stacks, strict=True)
+        return min(array.shape[-3] // stack.shape[0] for array, stack in pairs)
 
     def by_component(self, count: int) -> "Program":
         """For stacks that hold `count` components one after the other: with an axis for those.

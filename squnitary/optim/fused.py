@@ -1,6 +1,8 @@
 """The update of `landing_pc` as one operation, which a CPU runs natively, matrix by matrix."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +11,9 @@ import optax
 from jax import Array, ShapeDtypeStruct
 
 from squnitary._compiler.primitive import Operation
+from squnitary._compiler.program import BackEnd
 from squnitary.optim.hyperparameters import as_real
-from squnitary.optim.matrixwise import apply_rule
+from squnitary.optim.matrixwise import LeafUpdate, apply_rule
 from squnitary.optim.parts import (
     LandState,
     RmsState,
@@ -19,6 +22,8 @@ from squnitary.optim.parts import (
     scale_by_matrix_rms,
     tangent,
 )
+
+PART_BYTES = 1 << 27  # of the weights that an accelerator updates at once
 
 State = tuple[optax.EmaState, optax.EmptyState, RmsState, LandState]  # of the chain of parts
 
@@ -52,7 +57,7 @@ class _LandingStep(Operation):
         return [weight, *jax.tree.leaves(state)]
 
     def portable(
-        self, settings: Settings, gradient: Array, state: State, weight: Array
+        self, back_end: BackEnd, settings: Settings, gradient: Array, state: State, weight: Array
     ) -> list[Array]:
         rule = optax.chain(
             optax.ema(settings.momentum, debias=False),
@@ -60,7 +65,12 @@ class _LandingStep(Operation):
             scale_by_matrix_rms(settings.decay),
             land(settings.rate, attraction=settings.attraction, epsilon=settings.epsilon),
         )
-        return jax.tree.leaves(apply_rule(rule, gradient, state, weight))
+        parts = math.ceil(weight.nbytes / PART_BYTES) if weight.ndim > 2 else 1
+        # XLA would gather a stack that is divided among devices, in order to slice it.
+        if parts <= 1 or back_end.is_divided:
+            return jax.tree.leaves(apply_rule(rule, gradient, state, weight))
+        size = math.ceil(len(weight) / parts)
+        return jax.tree.leaves(_in_parts(partial(apply_rule, rule), size, gradient, state, weight))
 
     def can_be_native(self, settings: Any, _: Array, state: Any, weight: Array) -> bool:
         return jnp.finfo(weight.dtype).bits >= 32 and state[0].ema.dtype == settings.rate.dtype
@@ -96,3 +106,32 @@ class _LandingStep(Operation):
             LandState(optax.safe_increment(landed.steps), distance.reshape(scale.squares.shape)),
         )
         return [(step.mT if is_tall else step).reshape(weight.shape), *jax.tree.leaves(state)]
+
+
+def _in_parts(
+    update_leaf: LeafUpdate, size: int, gradient: Array, state: State, weight: Array
+) -> tuple[Array, State]:
+    """Update `size` matrices at a time, in the memory of the gradient and of the state.
+
+    A whole stack at once would need several temporary copies of it. The state's arrays have an
+    entry for each matrix, but for its counts of steps, which every part reads as they were.
+    """
+
+    def update_part(number: Array, done: tuple[Array, State]) -> tuple[Array, State]:
+        start = jnp.minimum(number * size, len(weight) - size)  # the last part overlaps another
+        is_new = start + jnp.arange(size, dtype=start.dtype) >= number * size
+
+        def read(array: Array, original: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, size) if array.ndim else original
+
+        def write(array: Array, old: Array, new: Array) -> Array:
+            if not array.ndim:
+                return new
+            new = jnp.where(is_new.reshape(size, *[1] * (new.ndim - 1)), new, old)
+            return jax.lax.dynamic_update_slice_in_dim(array, new, start, 0)
+
+        part = jax.tree.map(read, done, (gradient, state))
+        return jax.tree.map(write, done, part, update_leaf(*part, read(weight, weight)))
+
+    numbers = jnp.arange(math.ceil(len(weight) / size), dtype=jnp.int32)
+    return jax.lax.scan(lambda done, n: (update_part(n, done), None), (gradient, state), numbers)[0]

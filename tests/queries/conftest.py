@@ -5,10 +5,6 @@ import pytest
 from squnitary._compiler.native import library
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "portable: runs on the portable back end")
-
-
 @pytest.fixture(autouse=True)
 def _chosen_back_end(request):
     is_marked = request.node.get_closest_marker("portable") is not None

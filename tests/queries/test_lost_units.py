@@ -11,8 +11,10 @@ from scipy.special import logsumexp
 from statistics_of_draws import KEY, PASSES, chi_square
 
 import squnitary as sq
-from squnitary._compiler.emit import doubt, per_unit, portable
-from squnitary._compiler.queries.request import Request, to_given
+from squnitary._compiler.evidence import Evidence, Given
+from squnitary._compiler.portable import operations
+from squnitary._compiler.portable.contractions import Scaling
+from squnitary._compiler.program import BackEnd
 
 pytestmark = pytest.mark.xdist_group("lost_units")
 AGREES = 0.99
@@ -38,6 +40,12 @@ def log_joint(bits):
 def runs(*lengths):
     """Zeros and ones in turn."""
     return np.concatenate([np.full(length, n % 2, float) for n, length in enumerate(lengths)])
+
+
+def flag_rows(monkeypatch, is_flagged):
+    """Have the portable program repeat these rows. No other test traces the circuits that do."""
+    lost_rows = operations.lost_rows
+    monkeypatch.setattr(operations, "lost_rows", lambda v: is_flagged(np.arange(len(lost_rows(v)))))
 
 
 BITS = np.array([runs(20, 40), runs(0, 29, 31), runs(60), runs(*[1] * 60), runs(30, 30)])
@@ -68,7 +76,7 @@ def test_a_conditioned_model_keeps_the_class_that_trails():
 @pytest.mark.portable
 def test_the_environments_of_a_marked_row_are_those_of_any_other(monkeypatch):
     model = zoo.built(sq.regions.chain(2), [sq.Legendre(3), sq.Categorical(3)], "complex64", 2)
-    monkeypatch.setattr(doubt, "is_lost", lambda value, exponent: exponent == exponent)
+    flag_rows(monkeypatch, lambda rows: rows >= 0)
     x = np.array([[np.nan, 1], [0.3, np.nan]])
     likelihoods = {1: np.array([0.2, 1, 0.5])}
     mean, probs = jax.jit(
@@ -84,7 +92,7 @@ def test_the_environments_of_a_marked_row_are_those_of_any_other(monkeypatch):
 def test_the_gradient_of_a_marked_row_is_that_of_any_other(monkeypatch):
     bases = [sq.Legendre(2), sq.Legendre(2)]
     model = zoo.built(sq.regions.chain(2), bases, "float32", 2, unitary=False)
-    monkeypatch.setattr(doubt, "is_lost", lambda value, exponent: jax.numpy.arange(len(value)) != 1)
+    flag_rows(monkeypatch, lambda rows: rows != 1)
     x = np.array([[np.nan, 0.7], [0.3, np.nan], [0.2, 0.5]])
 
     def expected(model, x=x):
@@ -169,17 +177,17 @@ def test_complete_rows_and_their_gradient_under_a_trace_in_double_precision(x64)
         np.testing.assert_allclose((np.asarray(weight) * part).sum((1, 2)).real, 4, rtol=1e-9)
 
 
-def test_ordinary_rows_are_not_answered_twice(monkeypatch):
-    def nothing(*_):
-        return jax.numpy.float32(0), jax.numpy.int32(0)
+def test_only_the_rows_in_which_a_unit_underflows_are_flagged():
+    program = two_classes(30)._program
+    rows = np.column_stack([[np.nan, 0, np.nan], [runs(4, 5, 11, 10), runs(*[1] * 30), runs(30)]])
+    given = Given(Evidence(np.float32(rows.T)), np.isnan(rows.T))
 
-    monkeypatch.setattr(per_unit, "root", nothing)
-    model = two_classes(12)
-    rows = np.column_stack([[np.nan, 0, 1], [runs(4, 8), runs(1, 11), runs(12)]])
-    given, _ = to_given(model._components, Request(jax.numpy.asarray(rows), None))
-    assert (
-        jax.jit(lambda p: portable.roots(p, given, complete=False))(model._program)[0] > 0
-    ).all()
+    @jax.jit
+    def flags(program, given):
+        sweep = operations.Run.of(BackEnd(), program, given).sweep(given, Scaling.SHARED)
+        return operations.root_of(sweep, sweep.up())[1]
+
+    np.testing.assert_array_equal(flags(program, given), [False, False, True])
 
 
 def test_a_component_counts_even_if_its_probability_is_below_the_floats():

@@ -11,8 +11,7 @@ import pytest
 import zoo
 
 import squnitary as sq
-from squnitary._compiler.emit import tiles
-from squnitary._compiler.emit.marginals import Marginals
+from squnitary._compiler.portable import matrices
 
 pytestmark = pytest.mark.portable
 
@@ -20,8 +19,7 @@ pytestmark = pytest.mark.portable
 @pytest.fixture(autouse=True)
 def tiled(monkeypatch):
     """A setting that these tests do not depend on keeps their programs apart in JAX's caches."""
-    monkeypatch.setattr(Marginals, "step_flops", 1 << 16)
-    monkeypatch.setattr(tiles, "_TILED_STEPS", 0)
+    monkeypatch.setattr(matrices, "TILE_FLOPS", 1 << 5)
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -39,7 +37,7 @@ def assert_marginals_and_gradient(model):
         return weighted_sum(logs), logs
 
     lowered = jax.jit(jax.grad(total, has_aux=True)).lower(model)
-    assert "top_k" in lowered.as_text()
+    assert "stablehlo.sort" in lowered.as_text()
     gradient, logs = lowered.compile()(model)
     zoo.assert_close(model, logs, np.log(expected))
     zoo.assert_gradient(

@@ -20,6 +20,11 @@ def small(seed=0):
     return zoo.built(sq.regions.chain(2), [sq.Fourier(3), sq.Categorical(3)], width=2, seed=seed)
 
 
+def free():
+    """Differences leave the manifold, where a unitary model's answers are those of a free one."""
+    return sq.Model(small().weights, small().circuit, unitary=False)
+
+
 def smooth_queries(model, x, edge, observed):
     conditional = model.posterior(x, observed)[0]
     return {
@@ -77,7 +82,8 @@ def test_vmap_over_models_rows_and_keys():
 def test_grad_by_weights_values_and_bounds():
     # `log_box` is a difference of two marginals, and each further one would be compiled anew.
     left_out = {"sample", "complete", "log_marginal", "log_conditional"}
-    model, names = small(), sorted(set(ask(small())) - left_out)
+    model = free()
+    names = sorted(set(ask(model)) - left_out)
 
     @jax.jit
     def gradient(scales):
@@ -128,8 +134,9 @@ def test_a_conditional_is_a_pytree_of_arrays():
     assert conditional.known.values.shape == (3,)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_hessians_agree_with_differences():
-    model = small()
+    model = free()
     generator = np.random.default_rng(0)
     direction = jax.tree.map(lambda w: generator.standard_normal(w.shape) * (1 + 0.5j), model)
 

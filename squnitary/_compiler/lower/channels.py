@@ -126,7 +126,7 @@ class _Builder:
     def __init__(self, folded: Folded, terms: Sequence[Factors]) -> None:
         self.nodes = folded.nodes
         self.terms = terms
-        self.merges = folded.is_tree and all(len(node.terms) <= 1 for node in folded.nodes)
+        self.merges = folded.is_binary_tree
         # A term that was added to another one leaves this. That other one's is then 1.
         self.coefficients = {term: _UNIT + 1 + term for term in range(len(terms))}
         # What is left of each term: its channel in each finished subtree, and its other matrices.

@@ -1,16 +1,19 @@
-"""The folding pass: nodes of one shape share one array of weights and one kernel."""
+"""The folding pass: nodes of one shape share one array of weights and one kernel.
 
-import itertools
-from collections import Counter, defaultdict
+A *fold* is all the nodes of one shape. Its weights are usually one of the model's stacks as it is.
+"""
+
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.nodes import ONE, Node, Shape, Structure, fuse
+from squnitary.bases.base import Array
 from squnitary.circuit.ir import Circuit
 from squnitary.regions.scopes import Scopes
 
@@ -55,15 +58,12 @@ class Folded:
         return tuple(node.shape.width for node in self.nodes)
 
     @cached_property
-    def slots(self) -> tuple[int, ...]:
-        """Each node's place in the table of its width. Slot 0 is the constant's, or else unused."""
-        counters = defaultdict(lambda: itertools.count(1))
-        return 0, *(next(counters[width]) for width in self.widths[1:])
-
-    @cached_property
-    def slot_counts(self) -> dict[int, int]:
-        """The length of each width's table, by increasing width."""
-        return {width: 1 + count for width, count in sorted(Counter(self.widths[1:]).items())}
+    def positions(self) -> np.ndarray:
+        """Each node's place among the nodes of its fold."""
+        positions = np.zeros(len(self.nodes), np.int32)
+        for fold in self.folds:
+            positions[fold.nodes] = np.arange(len(fold.nodes))
+        return positions
 
     @cached_property
     def inputs(self) -> list[list[int]]:
@@ -76,8 +76,8 @@ class Folded:
 
     @cached_property
     def scopes(self) -> Scopes:
-        own = [() if node.variable is None else (node.variable,) for node in self.nodes]
-        return Scopes([node.operands for node in self.nodes], own)
+        variables = [() if node.variable is None else (node.variable,) for node in self.nodes]
+        return Scopes([node.operands for node in self.nodes], variables)
 
     @cached_property
     def is_tree(self) -> bool:
@@ -86,12 +86,11 @@ class Folded:
         return operands == list(range(ONE + 1, self.root))
 
     @cached_property
-    def has_one_reader_each(self) -> bool:
-        """Whether no node but the constant has several readers."""
-        operands = [each for node in self.nodes for each in node.operands if each != ONE]
-        return len(operands) == len(set(operands))
+    def is_binary_tree(self) -> bool:
+        """Whether it is a tree whose sums each have one product."""
+        return self.is_tree and all(len(node.terms) <= 1 for node in self.nodes)
 
-    def weights(self, stacks: Sequence[Any]) -> list[Any]:
+    def weights(self, stacks: Sequence[Array]) -> list[Array]:
         """One (nodes, width, columns) array for each fold: usually a stack itself, uncopied.
 
         A fold with a kind has a tuple of (nodes, number, rows, columns) instead.
@@ -114,27 +113,16 @@ def fold(circuit: Circuit) -> Folded:
     sources: dict[Shape, list[Source]] = defaultdict(list)
     for shape, source in _sources(circuit):
         sources[shape].append(source)
-    folds = tuple(Fold(shape, tuple(own)) for shape, own in sources.items())
+    folds = tuple(Fold(shape, tuple(found)) for shape, found in sources.items())
     places = {}
-    for number, (_, own) in enumerate(folds):
+    for number, (_, found) in enumerate(folds):
         offset = 0
-        for source in own:
+        for source in found:
             is_identity = source.stack is None  # one matrix then serves all the nodes
             for index, node in enumerate(source.nodes):
                 places[node] = number, offset + (0 if is_identity else index)
             offset += 1 if is_identity else len(source.nodes)
     return Folded(circuit, fuse(circuit), folds, places)
-
-
-@lru_cache(maxsize=64)
-def with_own_weights(folded: Folded) -> Folded:
-    """The same folds, for arrays that have a weight for each node, even if it is the identity."""
-    places = {
-        node: (number, index)
-        for number, each in enumerate(folded.folds)
-        for index, node in enumerate(each.nodes)
-    }
-    return Folded(folded.circuit, folded.nodes, folded.folds, places)
 
 
 def runs(nodes: Sequence[Node], keys: Mapping[int, Hashable]) -> list[list[int]]:
@@ -172,17 +160,19 @@ def _sources(circuit: Circuit) -> Iterator[tuple[Shape, Source]]:
         for shape in dict.fromkeys(() if stack.factor else stack.shapes):
             bands = [band for band, other in enumerate(stack.shapes) if other == shape]
             starts = tuple(stack.bands[band].start for band in bands)
-            own = tuple(node_of_layer[layers[band]] for layers in stack.members for band in bands)
-            yield shape, Source(number, starts, own)
+            held = tuple(node_of_layer[layers[band]] for layers in stack.members for band in bands)
+            yield shape, Source(number, starts, held)
     identities: dict[Shape, list[int]] = defaultdict(list)
     for index, node in enumerate(nodes):
         if node.terms and node.layer is None:
             identities[node.shape].append(index)
-    for shape, own in identities.items():
-        yield shape, Source(None, (0,), tuple(own))
+    for shape, indices in identities.items():
+        yield shape, Source(None, (0,), tuple(indices))
 
 
-def _read_factors(source: Source, structure: Structure, stacks: Sequence[Any]) -> tuple[Any, ...]:
+def _read_factors(
+    source: Source, structure: Structure, stacks: Sequence[Array]
+) -> tuple[Array, ...]:
     pairs = zip(stacks[source.stack :], structure.blocks, strict=False)
     return tuple(
         stack[: len(source.nodes) * blocks.number].reshape(-1, *blocks.shape)
@@ -190,7 +180,7 @@ def _read_factors(source: Source, structure: Structure, stacks: Sequence[Any]) -
     )
 
 
-def _read(source: Source, width: int, stacks: Sequence[Any]) -> Any:
+def _read(source: Source, width: int, stacks: Sequence[Array]) -> Array:
     if source.stack is None:
         return stacks[0].__array_namespace__().eye(width, dtype=stacks[0].dtype)[None]
     stack = stacks[source.stack]

@@ -1,14 +1,20 @@
-"""Where each layer's weight lies in a model's arrays. No other file works this out."""
+"""Where each layer's weight lies in a model's arrays, and which entries its charges allow.
+
+Weights of one shape are stacked, so that a model has a few large arrays however many layers it has.
+No other file works out these places.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from squnitary._compiler.lower.nodes import InputShape, Node, Shape, fuse
+from squnitary.bases.base import Array
 from squnitary.circuit.ir import Circuit, require_weight_shapes
 from squnitary.layers import Blocks
 
@@ -92,9 +98,9 @@ class Layout:
     def input_layers(self) -> list[int]:
         """In input order: stack by stack, member by member, and band by band."""
         members = (self.stacks[number].members for number in self.input_stacks)
-        return [layer for own in members for layers in own for layer in layers]
+        return [layer for stack in members for layers in stack for layer in layers]
 
-    def pack(self, weights: Mapping[int, Any], xp: Any = np) -> tuple[Any, ...]:
+    def pack(self, weights: Mapping[int, Array], xp: ModuleType = np) -> tuple[Array, ...]:
         """Stacks from the weight of each layer. `xp` is NumPy or `jax.numpy`."""
         require_weight_shapes(self.circuit, weights)
         for layer in weights.keys() - self.places.keys():
@@ -105,12 +111,12 @@ class Layout:
         )
 
     @staticmethod
-    def pieces(stack: Stack, weights: Mapping[int, Any]) -> list[Any]:
+    def pieces(stack: Stack, weights: Mapping[int, Array]) -> list[Array]:
         """The arrays that a stack holds, in its order."""
-        own = [weights[layer] for layers in stack.members for layer in layers]
-        return own if stack.blocks is None else [each[stack.factor] for each in own]
+        held = [weights[layer] for layers in stack.members for layer in layers]
+        return held if stack.blocks is None else [factors[stack.factor] for factors in held]
 
-    def unpack(self, stacks: Sequence[Any]) -> dict[int, Any]:
+    def unpack(self, stacks: Sequence[Array]) -> dict[int, Array]:
         """The weight of each layer, or a tuple for one with a kind. Of NumPy's these are views.
 
         The stacks may have leading axes, which the weights keep.
@@ -125,7 +131,7 @@ class Layout:
             # One split for a stack has a far cheaper derivative than a slice for each member.
             members.append(array.__array_namespace__().unstack(array, axis=len(leading)))
 
-        def weight(layer: int, place: Place) -> Any:
+        def weight(layer: int, place: Place) -> Array:
             if layer not in self.circuit.blocks:
                 return members[place.stack][place.member][..., place.start : place.stop, :]
             factors = members[place.stack : place.stack + len(self.circuit.blocks[layer])]
@@ -133,12 +139,12 @@ class Layout:
 
         return {layer: weight(layer, place) for layer, place in self.places.items()}
 
-    def without_spares(self, stacks: Sequence[Any]) -> list[Any]:
+    def without_spares(self, stacks: Sequence[Array]) -> list[Array]:
         """The stacks, less the matrices that were appended to divide them among devices."""
         pairs = zip(stacks, self.stacks, strict=True)
         return [array[: stack.shape[0]] for array, stack in pairs]
 
-    def require_shapes(self, stacks: Sequence[Any]) -> None:
+    def require_shapes(self, stacks: Sequence[Array]) -> None:
         """Raise a ValueError unless these are the stacks of the circuit."""
         expected = [stack.shape for stack in self.stacks]
         actual = [getattr(stack, "shape", None) for stack in stacks]
@@ -158,7 +164,7 @@ def layout_of(circuit: Circuit) -> Layout:
             members["variable", node.variable].append(node)
         elif node.layer is not None:
             members["sum", node.layer].append(node)
-    by_shapes: dict[tuple[Shape, ...], list[Any]] = defaultdict(list)
+    by_shapes: dict[tuple[Shape, ...], list[tuple]] = defaultdict(list)
     for nodes in members.values():
         shapes = tuple(node.shape for node in nodes)
         by_shapes[shapes].append(tuple(node.layer for node in nodes))
@@ -168,3 +174,40 @@ def layout_of(circuit: Circuit) -> Layout:
         for factor in range(1 if structure is None else len(structure.blocks)):
             stacks.append(Stack(tuple(layers), shapes, factor))
     return Layout(circuit, tuple(stacks))
+
+
+def within_sectors(circuit: Circuit, stacks: Sequence[Array]) -> tuple[Array, ...]:
+    """The stacks, with zeros between units of different charges. NumPy or JAX.
+
+    Weights are read through this mask. Their gradient outside it is then exactly zero, and neither
+    an optimiser nor the rounding of a projection can break a charge.
+
+    A stack may have leading axes, or the matrices of several models one after another.
+    """
+    if circuit.charges is None:
+        return tuple(stacks)
+    masked = []
+    for stack, (rows, columns) in zip(stacks, _sector_numbers(circuit), strict=True):
+        xp = stack.__array_namespace__()
+        shape = stack.shape
+        members = np.arange(shape[-3]) % len(rows)
+        # Compared by `xp`, so that a compiled program holds no constant as large as the weights.
+        is_allowed = xp.asarray(rows[members, :, None]) == xp.asarray(columns[members, None])
+        masked.append(xp.where(xp.broadcast_to(is_allowed, shape), stack, 0))
+    return tuple(masked)
+
+
+@lru_cache(maxsize=64)
+def _sector_numbers(circuit: Circuit) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each stack, (members, rows) and (members, columns): equal where the charges are."""
+    numbers = []
+    for stack in layout_of(circuit).stacks:
+        rows = [
+            np.concatenate([circuit.unit_charges[i] for i in layers]) for layers in stack.members
+        ]
+        columns = [circuit.column_charges(layers[0]) for layers in stack.members]
+        charges = np.concatenate([rows, columns], axis=1)
+        _, inverse = np.unique(charges.reshape(-1, charges.shape[2]), return_inverse=True, axis=0)
+        inverse = inverse.reshape(charges.shape[:2]).astype(np.int32)
+        numbers.append((inverse[:, : stack.shape[1]], inverse[:, stack.shape[1] :]))
+    return numbers

@@ -1,16 +1,49 @@
-"""The fusing pass: every circuit becomes input nodes and sums of two-operand products."""
+"""The fusing pass: every circuit becomes input nodes and sums of two-operand products.
+
+A sum over a product is a tensor W with three *ports*: its result, and its left and right operands.
+The kind of product says which axis of W each port is joined to. Nodes of equal shape can share a
+kernel, and a shape knows what its kernels cost. Costs count real operations for one row, and a
+complex multiply-add as 8.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from squnitary._compiler.lower.products import Term
 from squnitary.bases import Basis, Categorical
-from squnitary.circuit.ir import Circuit, Hadamard, Input, Kronecker, Sum
+from squnitary.circuit.ir import Circuit, Input, Sum
+from squnitary.circuit.products import KRONECKER, PRODUCTS, Product, ProductKind
 from squnitary.layers import Blocks, SumKind
 
 ONE = 0  # the node that holds the constant 1; a sum over a bare layer multiplies that layer by it
+RESULT, LEFT, RIGHT = range(3)  # the ports
+
+
+class Term(NamedTuple):
+    """A product of two operands: nodes in a `Node`, and their widths in a `SumShape`."""
+
+    product: str  # the name of its kind
+    left: int
+    right: int
+
+    @property
+    def kind(self) -> ProductKind:
+        return PRODUCTS[self.product]
+
+    @property
+    def column_shape(self) -> tuple[int, ...]:
+        """The axes that the columns of the weight stand for. Like all below, it needs widths."""
+        return self.kind.shape((self.left, self.right))
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.column_shape)
+
+    @property
+    def is_entrywise(self) -> bool:
+        """Whether the product of two matrices is no larger than the left one."""
+        return self.columns == self.left
 
 
 @dataclass(frozen=True)
@@ -30,6 +63,16 @@ class InputShape:
     def operand_widths(self) -> list[int]:
         return []
 
+    @property
+    def vector_flops(self) -> int:
+        """Of E φ(x), which for a one-hot basis is a lookup."""
+        return 0 if is_one_hot(self.basis) else 8 * self.width * self.columns
+
+    @property
+    def matrix_flops(self) -> int:
+        """Of EE†."""
+        return 8 * self.width**2 * self.columns
+
     def __str__(self) -> str:
         return f"{type(self.basis).__name__} {self.basis.size} → {self.width}"
 
@@ -44,7 +87,7 @@ class Structure(NamedTuple):
     @property
     def size(self) -> int:
         """Its weights' entries, which plans also take for its multiply-adds."""
-        return sum(math.prod(each.shape) for each in self.blocks)
+        return sum(math.prod(blocks.shape) for blocks in self.blocks)
 
 
 @dataclass(frozen=True)
@@ -56,13 +99,8 @@ class SumShape:
     structure: Structure | None = None  # of a sum that has a kind
 
     @property
-    def term_columns(self) -> list[int]:
-        """The width of each product."""
-        return [term.columns for term in self.terms]
-
-    @property
     def columns(self) -> int:
-        return sum(self.term_columns)
+        return sum(term.columns for term in self.terms)
 
     @property
     def operand_widths(self) -> list[int]:
@@ -72,9 +110,26 @@ class SumShape:
     @property
     def gains_from_a_vector(self) -> bool:
         """Whether a pure operand makes the matrix cheaper. Several terms would each differ."""
-        if self.structure is not None:
-            return not self.terms[0].is_entrywise
-        return len(self.terms) == 1 and not self.terms[0].kind.joins_operands
+        return len(self.terms) == 1 and not self.terms[0].is_entrywise
+
+    @property
+    def vector_flops(self) -> int:
+        """Of W (a ∘ b)."""
+        return 8 * (self.width * self.columns if self.structure is None else self.structure.size)
+
+    @property
+    def matrix_flops(self) -> int:
+        """Of W (A ∘ B) W†, which takes one product along each axis of W."""
+        if self.structure is not None and self.terms[0].is_entrywise:
+            return self.vector_flops * (self.width + self.columns)
+        lengths = (term.columns * (self.width + sum(term.column_shape)) for term in self.terms)
+        return 8 * self.width * sum(lengths)
+
+    @property
+    def one_sided_flops(self) -> int:
+        """Of the same where A or B comes from a vector, with which W is contracted first."""
+        other = max(self.operand_widths)
+        return 8 * self.width * (self.columns + other * (other + self.width))
 
     def __str__(self) -> str:
         terms = (f"{term.left}{term.kind.symbol}{term.right}" for term in self.terms)
@@ -137,19 +192,18 @@ def fuse(circuit: Circuit) -> tuple[Node, ...]:
         match layer:
             case Input(variable, width):
                 nodes.append(Node(InputShape(circuit.bases[variable], width), (), index, variable))
-                term = Term("kronecker", len(nodes) - 1, ONE)
+                term = Term(KRONECKER.name, len(nodes) - 1, ONE)
             case Sum(inputs, width, kind):
                 structure = None
                 if kind is not None:
                     shape = circuit.input_shape(inputs[0])
                     structure = Structure(kind, shape, circuit.blocks[index])
                 node = add_sum(tuple(layer_terms[i] for i in inputs), width, index, structure)
-                term = Term("kronecker", node, ONE)
-            case Hadamard(inputs) | Kronecker(inputs):
-                product = "hadamard" if isinstance(layer, Hadamard) else "kronecker"
-                term = Term("kronecker", node_of(layer_terms[inputs[0]]), ONE)
+                term = Term(KRONECKER.name, node, ONE)
+            case Product(inputs):
+                term = Term(KRONECKER.name, node_of(layer_terms[inputs[0]]), ONE)
                 for source in inputs[1:]:
-                    term = Term(product, node_of(term), node_of(layer_terms[source]))
+                    term = Term(layer.product.name, node_of(term), node_of(layer_terms[source]))
         layer_terms.append(term)
     node_of(layer_terms[circuit.root])
     return tuple(nodes)

@@ -47,14 +47,14 @@ class Paired(NamedTuple):
         ]
 
 
-def is_binary_tree(folded: Folded) -> bool:
-    return folded.is_tree and all(len(node.terms) <= 1 for node in folded.nodes)
+def is_binary_tree(folded: Folded) -> bool:  # FORWARD
+    return folded.is_binary_tree
 
 
 @lru_cache(maxsize=16)
 def pair(first: Folded, second: Folded) -> Paired | None:
     """None unless both are the same binary tree."""
-    if not (is_binary_tree(first) and is_binary_tree(second)):
+    if not (first.is_binary_tree and second.is_binary_tree):
         return None
     by_operands = {frozenset(node.operands): n for n, node in enumerate(second.nodes)}
     matches = [ONE]

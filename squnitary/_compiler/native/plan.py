@@ -11,10 +11,12 @@ from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.nodes import ONE, Node, fuse, is_one_hot
 from squnitary.bases import Basis, Discrete
 from squnitary.circuit.ir import Circuit, Sum
+from squnitary.circuit.products import HADAMARD, KRONECKER, Product
 from squnitary.circuit.properties import witnesses
 from squnitary.layers import LowRank, Monarch
 
 _NONE = -1
+_PRODUCT_CODES = {KRONECKER.name: 0, HADAMARD.name: 1}
 
 
 class NativePlan(NamedTuple):
@@ -26,9 +28,11 @@ class NativePlan(NamedTuple):
 
 @lru_cache(maxsize=256)
 def has_kernels(circuit: Circuit) -> bool:
-    """Whether the kernels know all its kinds of sum. A subclass may apply its weights otherwise."""
-    sums = (layer for layer in circuit.layers if isinstance(layer, Sum))
-    return all(layer.kind is None or type(layer.kind) in (LowRank, Monarch) for layer in sums)
+    """Whether the kernels know all its kinds of product and of sum."""
+    products = {layer.product.name for layer in circuit.layers if isinstance(layer, Product)}
+    # By exact type, since a subclass may apply its weights otherwise.
+    sums = {type(layer.kind) for layer in circuit.layers if isinstance(layer, Sum) and layer.kind}
+    return products <= set(_PRODUCT_CODES) and sums <= {LowRank, Monarch}
 
 
 @lru_cache(maxsize=256)
@@ -48,7 +52,7 @@ def plan_of(circuit: Circuit) -> NativePlan:
     numbered = {ONE: 0}
     for index in _depth_first(nodes):
         node = nodes[index]
-        terms = [(product == "hadamard", numbered[a], numbered[b]) for product, a, b in node.terms]
+        terms = [(_PRODUCT_CODES[name], numbered[a], numbered[b]) for name, a, b in node.terms]
         width = node.shape.width
         if node.layer is None:
             described.append([width, _NONE, _NONE, *_sum(terms)])
@@ -57,12 +61,14 @@ def plan_of(circuit: Circuit) -> NativePlan:
             if node.variable is not None:
                 described.append([width, node.variable, stack, *starts[node.layer], member, start])
             elif node.shape.structure is None:
-                own = _sum(terms, forks.get(node.layer, ()))
-                described.append([width, _NONE, stack, *own, member, start])
+                fields = _sum(terms, forks.get(node.layer, ()))
+                described.append([width, _NONE, stack, *fields, member, start])
             for factor, (number, rows, *_) in enumerate(circuit.blocks.get(node.layer, ()), stack):
-                own = _sum(terms, blocks=number)
-                described.append([number * rows, _NONE, factor, *own, member * number, 0])
-                terms = [(False, len(described), ONE)]  # the next factor reads this one
+                fields = _sum(terms, blocks=number)
+                described.append([number * rows, _NONE, factor, *fields, member * number, 0])
+                terms = [
+                    (_PRODUCT_CODES[KRONECKER.name], len(described), ONE)
+                ]  # the next factor reads this one
         numbered[index] = len(described)
 
     tables, variables = _variables(circuit)
@@ -74,7 +80,7 @@ def plan_of(circuit: Circuit) -> NativePlan:
 
 
 def _sum(
-    terms: Sequence[tuple[bool, int, int]], witnesses: Sequence[int] = (), blocks: int = 1
+    terms: Sequence[tuple[int, int, int]], witnesses: Sequence[int] = (), blocks: int = 1
 ) -> list[int]:
     flat_terms = itertools.chain.from_iterable(terms)
     return [len(terms), *flat_terms, len(witnesses), *witnesses, blocks]
@@ -90,9 +96,9 @@ def _variables(circuit: Circuit) -> tuple[dict[Basis, list[int]], list[int]]:
         if is_one_hot(basis):
             numbers += [_NONE, 0]
         else:
-            own = tables.setdefault(basis, [])
-            numbers += [table_numbers.setdefault(basis, len(table_numbers)), len(own)]
-            own.append(variable)
+            members = tables.setdefault(basis, [])
+            numbers += [table_numbers.setdefault(basis, len(table_numbers)), len(members)]
+            members.append(variable)
     return tables, numbers
 
 
@@ -109,6 +115,6 @@ def _depth_first(nodes: tuple[Node, ...]) -> list[int]:
             seen.add(node)
             pending.append((node, True))
             # Sums go before inputs, or a chain would hold all its inputs at once.
-            operands = sorted(nodes[node].operands, key=lambda each: bool(nodes[each].terms))
+            operands = sorted(nodes[node].operands, key=lambda operand: bool(nodes[operand].terms))
             pending += [(operand, False) for operand in operands]
     return order

@@ -13,17 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from squnitary._compiler.blocks import by_blocks, count_rows, rows_of
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.evidence import (
-    Evidence,
-    features,
-    grid,
-    scaled_quadrature,
-    with_roots,
-)
+from squnitary._compiler.blocks import by_blocks, count_rows, rows_of, sum_by_blocks
+from squnitary._compiler.evidence import Evidence, Given, features, with_roots
 from squnitary._compiler.native.plan import plan_of
 from squnitary._compiler.program import Program
+from squnitary._compiler.quadrature import grid, scaled_quadrature
 from squnitary.bases import Basis, Continuous
 from squnitary.bases.base import PANEL_NODES, PANEL_WEIGHTS
 
@@ -94,8 +88,8 @@ def gradient(
 ) -> list[Array]:
     """The cotangent of each stack."""
     shapes = [
-        ShapeDtypeStruct((options.instances, *each.shape[1:]), each.dtype)
-        for each in program.stacks
+        ShapeDtypeStruct((options.instances, *stack.shape[1:]), stack.dtype)
+        for stack in program.stacks
     ]
     rows = count_rows(given)
     size = _rows_of_a_call(program, given)
@@ -103,15 +97,14 @@ def gradient(
         arguments = [to_value, exponent, to_log_norm, tickets]
         return _call(options, program, given, arguments, shapes)
 
-    def add_block(totals: list[Array], first: Array) -> tuple[list[Array], None]:
-        index = first + jnp.arange(size, dtype=first.dtype)
-        part, own_value, own_exponent = rows_of((given, to_value, exponent), index)
-        own_value = jnp.where(index[None] < rows, own_value, 0)
-        arguments = [own_value, own_exponent, jnp.where(first == 0, to_log_norm, 0), _ABSENT]
-        return jax.tree.map(jnp.add, totals, _call(options, program, part, arguments, shapes)), None
+    def add_block(totals: list[Array], tile: Array) -> list[Array]:
+        part, to_part, part_exponent = rows_of((given, to_value, exponent), tile)
+        to_part = jnp.where(tile[None] < rows, to_part, 0)
+        arguments = [to_part, part_exponent, jnp.where(tile[0] == 0, to_log_norm, 0), _ABSENT]
+        return jax.tree.map(jnp.add, totals, _call(options, program, part, arguments, shapes))
 
     zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
-    return jax.lax.scan(add_block, zeros, jnp.arange(0, rows, size))[0]
+    return sum_by_blocks(add_block, size, rows, zeros)
 
 
 def _forward(
@@ -124,7 +117,7 @@ def _forward(
     """`by_row` has the length and the type of each result beside the root's."""
     rows_axis = 2 if options.goal == Goal.DRAWS else 1
 
-    def call(part: Given, own_arguments: list[Array]) -> list[Array]:
+    def call(part: Given, part_arguments: list[Array]) -> list[Array]:
         shapes = _root_shapes(options, program, part)
         for length, dtype in by_row:
             shape = [options.instances, length]
@@ -132,7 +125,7 @@ def _forward(
             shapes.append(ShapeDtypeStruct(shape, dtype))
         if options.goal == Goal.ROOTS:
             return _call(options, program, part, [], [*shapes, ShapeDtypeStruct((), bool)])[:-1]
-        return _call(options, program, part, own_arguments, shapes)
+        return _call(options, program, part, part_arguments, shapes)
 
     size = _rows_of_a_call(program, given)
     if count_rows(given) <= size:
@@ -170,6 +163,8 @@ def _call(
     evidence = given.evidence
     arrays = [evidence.values, given.free, evidence.lower, evidence.upper]
     arrays += [evidence.allowed, _integers(evidence.allowed_at)]
+    if evidence.allowed_exponents is not None:  # the kernels know this one by its type
+        arrays.append(_integers(evidence.allowed_exponents))
     arrays += [evidence.operators, _integers(evidence.operators_at), evidence.roots]
     has_grid = options.goal == Goal.DRAWS or evidence.restricts
     for basis, variables in plan.tables.items():
@@ -177,19 +172,26 @@ def _call(
         arrays += table if has_grid else [*table[:2], None, None, None, None]
     arrays = [_ABSENT if array is None else array for array in arrays]
     counts = [options.goal, options.instances, count_rows(given), options.components]
-    answers = jax.ffi.ffi_call("squnitary_sweep", results)(
-        *program.stacks,
-        *arrays,
-        *arguments,
-        plan=plan.numbers,
-        counts=np.array(counts, np.int64),
-        unitary=program.unitary,
-        to_observed=options.to_observed,
-        clip=np.float64(options.clip or 0),
-        panel_nodes=PANEL_NODES,
-        panel_weights=PANEL_WEIGHTS,
-    )
-    return list(answers)
+
+    def call(unitary: bool) -> list[Array]:
+        answers = jax.ffi.ffi_call("squnitary_sweep", results)(
+            *program.stacks,
+            *arrays,
+            *arguments,
+            plan=plan.numbers,
+            counts=np.array(counts, np.int64),
+            unitary=unitary,
+            to_observed=options.to_observed,
+            clip=np.float64(options.clip or 0),
+            panel_nodes=PANEL_NODES,
+            panel_weights=PANEL_WEIGHTS,
+        )
+        return list(answers)
+
+    if given.has_drifted is None:
+        return call(program.unitary)
+    # Here, below the rules for derivatives, a choice keeps no copy of the weights.
+    return jax.lax.cond(given.has_drifted.any(), lambda: call(False), lambda: call(True))
 
 
 def _integers(places: Array | None) -> Array | None:

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.emit.entrywise import Entries
-from squnitary._compiler.emit.expectations import Multiplicands, contract
 from squnitary._compiler.lower import channels as lowering
 from squnitary._compiler.lower.channels import CLOSED, IDENTITY, Table
-from squnitary._compiler.lower.folds import with_own_weights
+from squnitary._compiler.numbers import Scaled
+from squnitary._compiler.portable.channels import Multiplicands, contract
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries.program import Components
-from squnitary._promotion import standard_promotion
+from squnitary._jax import standard_promotion
 
 Tables = list[list[list[Table]]]  # by group of components, fold and term
 
@@ -53,6 +52,7 @@ def expectation(
     """
     if jnp.iscomplexobj(coefficients) or jnp.iscomplexobj(matrices):
         components = components.as_complex()
+    is_bounded &= not components.may_drift and components.has_drifted is None
     values = []
     probabilities = []
     for group, count, by_fold in zip(components.groups, channels, tables, strict=True):
@@ -76,7 +76,7 @@ def reduced_density(
     coefficients = lowering.with_constants(np.ones(1, dtype))
     largest = int(np.argmax(sizes))
     size = sizes[largest]
-    others = [1 if number == largest else own for number, own in enumerate(sizes)]
+    others = [1 if number == largest else length for number, length in enumerate(sizes)]
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def block(entry: Array) -> Array:
@@ -105,27 +105,20 @@ def _expectation(
     is_bounded: bool,
     program: Program,
 ) -> Array:
-    folded = program.folded
-    kets = []
-    for fold, weight in zip(folded.folds, program.fold_weights(), strict=True):
-        places = np.array([folded.places[node][1] for node in fold.nodes])
-        is_shared = not np.array_equal(places, np.arange(len(weight)))  # as identities are
-        kets.append(weight[places] if is_shared else weight)
+    kets = program.fold_weights()
     operator = coefficients.astype(program.dtype), matrices.mT.astype(program.dtype)
     factors = Multiplicands(kets, [ket.conj() for ket in kets], *operator)
     is_bounded &= program.unitary
-    return contract(with_own_weights(folded), channels, tables, factors, _ratio, 0, is_bounded)
+    return contract(program.folded, channels, tables, factors, _ratio, 0, is_bounded)
 
 
-def _ratio(root: Entries, _: Array) -> tuple[Array, Entries]:
-    """The operator's channel over the identity's."""
-    inverse = Entries(1 / root.value[IDENTITY], -root.exponent[IDENTITY])
-    ratio = root.pick(CLOSED).times(inverse)
-    by_norm = ratio.times(Entries(-inverse.value, inverse.exponent))
-    slopes = jax.tree.map(
-        lambda zeros, a, b: zeros.at[IDENTITY].set(a).at[CLOSED].set(b),
-        Entries.zeros(root.value.shape, root.value.dtype),
-        by_norm,
-        inverse,
-    )
-    return ratio.plain(), slopes
+def _ratio(root: Scaled, _: Array) -> tuple[Array, Scaled]:
+    """The operator's channel N over the identity's Z. Its derivatives are 1 / Z and −N / Z²."""
+    inverse = Scaled(1 / root.mantissa[IDENTITY], -root.exponent[IDENTITY])
+    ratio = root.map(lambda array: array[CLOSED]).times(inverse)
+    by_norm = ratio.times(Scaled(-inverse.mantissa, inverse.exponent))
+
+    def slopes(like: Array, at_identity: Array, at_closed: Array) -> Array:
+        return jnp.zeros_like(like).at[IDENTITY].set(at_identity).at[CLOSED].set(at_closed)
+
+    return ratio.plain(), jax.tree.map(slopes, root, by_norm, inverse)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from squnitary._compiler.emit.entrywise import Entries
-from squnitary._compiler.emit.expectations import Multiplicands, contract
 from squnitary._compiler.lower.channels import CLOSED, Table
 from squnitary._compiler.lower.pairs import pair
+from squnitary._compiler.numbers import Scaled, scaled
+from squnitary._compiler.portable.channels import Multiplicands, contract
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries import norm
-from squnitary._promotion import standard_promotion
+from squnitary._jax import standard_promotion
 
 
 @partial(jax.jit, static_argnames=("channels", "as_log"))
@@ -46,18 +46,15 @@ def overlap(
     return value.astype(jnp.result_type(dtype, jnp.complex64))
 
 
-def _scaled(root: Entries, exponent: Array) -> tuple[Array, Entries]:
+def _scaled(root: Scaled, exponent: Array) -> tuple[Array, Scaled]:
     """The operator's channel over 2^exponent."""
-    channel = min(CLOSED, len(root.value) - 1)
-    slopes = Entries.of(jnp.zeros_like(root.value).at[channel].set(1), -exponent)
+    channel = min(CLOSED, len(root.mantissa) - 1)
+    slopes = scaled(jnp.zeros_like(root.mantissa).at[channel].set(1), exponent=-exponent)
     return root.times(slopes).plain()[channel], slopes
 
 
-def _logarithm(root: Entries, _: Array) -> tuple[Array, Entries]:
+def _logarithm(root: Scaled, _: Array) -> tuple[Array, Scaled]:
     """Of the only channel. At zero it is −inf, with a zero gradient."""
-    is_zero = root.value == 0
-    value = jnp.where(is_zero, 1, root.value)
-    logarithm = jnp.log(value.astype(jnp.result_type(value, jnp.complex64)))
-    logarithm += root.exponent.astype(value.real.dtype) * math.log(2)
-    slopes = Entries(jnp.where(is_zero, 0, 1 / value), -root.exponent)
-    return jnp.where(is_zero, -jnp.inf, logarithm)[0], slopes
+    is_zero = root.mantissa == 0
+    inverse = jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, root.mantissa))
+    return root.log()[0], Scaled(inverse, -root.exponent)
