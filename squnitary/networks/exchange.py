@@ -13,16 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from squnitary._checks import is_integer, require_room
 from squnitary._compiler.host.canonical import Network
-from squnitary._compiler.host.tree import (
-    NO_VARIABLE,
-    Leg,
-    Node,
-    Tree,
-    binary,
-    to_circuit,
-    transform,
-    without_constants,
-)
+from squnitary._compiler.host.matrices import transform
+from squnitary._compiler.host.tree import Leg, Node, Tree, binary, to_circuit
 from squnitary.bases import Basis, Categorical
 from squnitary.models import Model
 from squnitary.networks.algebra import network_of, to_model
@@ -71,7 +63,7 @@ def from_ttn(
     variables = {label: legs[0] for label, legs in ends.items() if not isinstance(label, str)}
     sizes = {variable: arrays[index].shape[axis] for variable, (index, axis) in variables.items()}
     bases = _bases(inputs, sizes)
-    tree = Tree(_nodes(arrays, axes, ends), bases, is_canonical=False)
+    tree = Tree(_nodes(arrays, axes, ends), bases, is_canonical=False).without_constants()
     return to_model(Network(*to_circuit(tree)).faithful(dtype), dtype)
 
 
@@ -331,7 +323,7 @@ def _parents_first(axes: list[list[Label]], ends: Ends) -> list[tuple[int, Label
 
 
 def _nodes(arrays: list[np.ndarray], axes: list[list[Label]], ends: Ends) -> list[Node]:
-    """The network as a `Tree`'s nodes. Tensors with no variable below them are contracted away."""
+    """The network as a `Tree`'s nodes. What has no variable is a leaf with −1 in its place."""
     nodes: list[Node] = []
     below: dict[Label | None, int] = {}  # the node under each bond; under None, the root so far
     for index, parent_bond in reversed(_parents_first(axes, ends)):
@@ -346,13 +338,13 @@ def _nodes(arrays: list[np.ndarray], axes: list[list[Label]], ends: Ends) -> lis
             for label, size in zip(labels, tensor.shape[1:], strict=True):
                 if label not in below:
                     below[label] = len(nodes)
-                    variable = NO_VARIABLE if isinstance(label, str) else int(label)
+                    variable = -1 if isinstance(label, str) else int(label)
                     nodes.append(Node(np.eye(size), (), variable))
-            nodes.append(Node(tensor, tuple(below[label] for label in labels), NO_VARIABLE))
+            nodes.append(Node(tensor, tuple(below[label] for label in labels), -1))
         if parent_bond in below:  # separate parts are multiplied together
-            nodes.append(Node(np.ones((1, 1, 1)), (below[None], len(nodes) - 1), NO_VARIABLE))
+            nodes.append(Node(np.ones((1, 1, 1)), (below[None], len(nodes) - 1), -1))
         below[parent_bond] = len(nodes) - 1
-    return without_constants(nodes)
+    return nodes
 
 
 def _is_chain(tree: Tree) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 import scipy.linalg
 
 from squnitary._compiler.host.algebra import truncate
-from squnitary._compiler.host.tree import Tree, binary, transform, unfold
+from squnitary._compiler.host.matrices import transform, unfold
+from squnitary._compiler.host.tree import Tree, binary
 from squnitary.models import Model
 from squnitary.networks.algebra import network_of
 
@@ -66,7 +67,8 @@ def to_qiskit(model: Model) -> "QuantumCircuit":
     """A Qiskit `QuantumCircuit` of `to_gates`, on the same qubits and with the same errors.
 
     A gate of which only a few columns matter is decomposed as an isometry, which needs fewer CNOTs.
-    The circuit holds only gates, so `to_gate`, `control` and `qasm3.dumps` take it.
+    Each gate on more than two qubits is made of `u` and `cx`, so `to_gate`, `control` and
+    `qasm3.dumps` take the circuit.
     Qiskit's own state vectors have qubit 0 for their fastest index.
 
     Raises:
@@ -86,14 +88,18 @@ def to_qiskit(model: Model) -> "QuantumCircuit":
         qubits = list(reversed(gate.qubits))
         if gate.columns is _CNOT:
             circuit.cx(gate.qubits[0], gate.qubits[1])
-        elif len(gate.qubits) - len(gate.inputs) >= 2:
-            # Qiskit's `Isometry` is no `Gate`, so it cannot be controlled or written as OpenQASM.
-            isometry = QuantumCircuit(len(qubits), name="prepare")
-            isometry.append(Isometry(gate.completed(2 ** len(gate.inputs)), 0, 0), isometry.qubits)
-            basic = transpile(isometry, basis_gates=["u", "cx"], optimization_level=0)
-            circuit.append(basic.to_gate(), qubits)
-        else:
+        elif len(qubits) <= 2 and gate.inputs:
             circuit.unitary(gate.completed(len(gate.columns)), qubits)
+        else:
+            piece = QuantumCircuit(len(qubits), name="prepare")
+            if len(qubits) - len(gate.inputs) >= 2:
+                piece.append(Isometry(gate.completed(2 ** len(gate.inputs)), 0, 0), piece.qubits)
+            else:
+                piece.unitary(gate.completed(len(gate.columns)), piece.qubits)
+            # Qiskit's `Isometry` is no `Gate`, so it cannot be controlled or written as OpenQASM.
+            # A large unitary falls back on one where its own decomposition is inexact.
+            piece = transpile(piece.decompose(), basis_gates=["u", "cx"], optimization_level=0)
+            circuit.append(piece.to_gate(), qubits)
     return circuit
 
 

@@ -1,5 +1,7 @@
 """Conditioning, products and the traced overlap, against dense tensors."""
 
+import tracemalloc
+
 import dense
 import hypothesis
 import hypothesis.strategies as st
@@ -12,7 +14,6 @@ import zoo
 
 import squnitary as sq
 from squnitary.circuit import CircuitError
-from squnitary.networks.conditioning import conditioned
 
 NAN = np.nan
 
@@ -22,7 +23,7 @@ def test_a_conditioned_model_is_the_normalised_slice_of_the_state(seed, mask):
     with jax.enable_x64(True):
         model = zoo.weighted(structured.odd_circuit(5, seed=seed), unitary=False, seed=seed)
         values = np.array([NAN if mask >> v & 1 else seed % 2 for v in range(5)])
-        result = conditioned(model, values)
+        result = model._conditioned(values)
     psi = dense.state(model)[tuple(slice(None) if np.isnan(v) else int(v) for v in values)]
     assert result.unitary and sq.check(result).u3_error < 1e-12
     np.testing.assert_allclose(dense.state(result), psi / np.linalg.norm(psi), atol=1e-9)
@@ -85,6 +86,48 @@ def test_a_product_of_continuous_bases_is_exact(model):
     shifted = zoo.built(sq.regions.balanced_tree(4), [sq.Fourier(2), *bases[1:]])
     with pytest.raises(ValueError, match="Variable 0 has"):
         sq.multiply(model, shifted)
+
+
+@hypothesis.given(seed=st.integers(0, 1000), root=st.integers(0, 10))
+def test_the_second_model_may_have_its_root_on_any_bond(seed, root):
+    graph = sq.regions.random_tree(6, seed=seed)
+    with jax.enable_x64(True):
+        a, b = (zoo.built(graph, sq.Categorical(2), width=3, seed=seed + i) for i in range(2))
+        tensors, labels = sq.networks.to_ttn(b)
+        order = np.roll(range(11), root)
+        moved = sq.networks.from_ttn([tensors[i] for i in order], [labels[i] for i in order])
+        product = sq.multiply(a, moved)
+        overlap = sq.networks.overlap(moved, a)
+    psi = dense.state(a) * dense.state(b)
+    np.testing.assert_allclose(dense.state(product), psi / np.linalg.norm(psi), atol=1e-9)
+    assert overlap == pytest.approx(np.vdot(dense.state(b), dense.state(a)), abs=1e-12)
+
+
+def test_an_unrolled_sequence_goes_with_a_chain(x64):
+    unrolled = sq.SequenceModel(sq.Categorical(2), width=2, dtype="complex128").unroll(3)
+    chain = zoo.built(sq.regions.chain(4), sq.Categorical(2), width=2)
+    psi = dense.state(unrolled) * dense.state(chain)
+    for pair in [(unrolled, chain), (chain, unrolled)]:
+        product = dense.state(sq.multiply(*pair))
+        np.testing.assert_allclose(product, psi / np.linalg.norm(psi), atol=1e-9)
+    flipped = np.vdot(dense.state(unrolled), dense.state(chain)[::-1])
+    found = sq.networks.overlap(unrolled, chain, sq.operators.pauli("X0"))
+    assert found == pytest.approx(flipped, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("graph", "states", "width"),
+    [(sq.regions.chain(4), 27, 8), (sq.regions.balanced_tree(16), 2, 32)],
+)
+def test_a_product_takes_little_more_memory_than_its_result(graph, states, width):
+    model = sq.compile(graph, sq.Categorical(states), width=width, input_width=states)
+    tracemalloc.start()
+    try:
+        product = sq.multiply(model, model)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2e7 + 200 * product.num_parameters
 
 
 def test_models_with_no_row_in_common_have_no_product():

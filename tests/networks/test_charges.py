@@ -15,7 +15,6 @@ from hypothesis import given
 
 import squnitary as sq
 from squnitary.models.files import FileError
-from squnitary.networks.conditioning import conditioned
 
 KEPT = Path(__file__).parents[1] / "models" / "version_2.npz"  # never rewrite it
 BINARY = sq.Categorical(2)
@@ -57,7 +56,7 @@ def test_a_total_holds_through_the_algebra(graph, seed, kinds, width):
     if count > 1:
         first = np.argwhere(is_in_sector)[0, 0]
         assert_conserves(
-            conditioned(wide, np.r_[first, [np.nan] * (count - 1)]), is_in_sector[first]
+            wide._conditioned(np.r_[first, [np.nan] * (count - 1)]), is_in_sector[first]
         )
 
 

@@ -61,6 +61,29 @@ def test_qiskit_s_simulator_gives_the_state(width):
     np.testing.assert_allclose(found, state(model).ravel(), atol=1e-7)
 
 
+def test_qiskit_can_nest_control_and_write_the_circuit():
+    from qiskit import QuantumCircuit, qasm3
+    from qiskit.quantum_info import Statevector
+
+    model = unitary_model(sq.regions.chain(2), sq.Categorical(8), width=2)
+    circuit = sq.networks.to_qiskit(model)
+    assert "prepare" in circuit.count_ops() and "gate prepare" in qasm3.dumps(circuit)
+    outer = QuantumCircuit(7)
+    outer.h(0)
+    outer.append(circuit.control(annotated=False).to_gate(), range(7))
+    expected = np.concatenate([np.eye(64)[0], state(model).ravel()]) / np.sqrt(2)
+    np.testing.assert_allclose(Statevector(outer).reverse_qargs().data, expected, atol=1e-7)
+
+
+def test_openqasm_takes_the_degenerate_gates_of_a_symmetric_state():
+    from qiskit import qasm3
+
+    terms = (sq.operators.spin(f"{axis}{i} {axis}{i + 1}") for axis in "XYZ" for i in range(11))
+    model = sq.compile(sq.regions.balanced_tree(12), sq.Categorical(2), width=4, dtype="float32")
+    circuit = sq.networks.to_qiskit(sq.minimize(model, sum(terms), progress=False)[0])
+    assert "isometry" not in qasm3.dumps(circuit)
+
+
 def test_a_gate_on_too_many_qubits_is_refused():
     with pytest.raises(ValueError, match="13 qubits"):
         sq.networks.to_gates(unitary_model(sq.regions.chain(1), sq.Categorical(5000), width=1))

@@ -8,7 +8,6 @@ from scipy.special import logsumexp
 
 import squnitary as sq
 from squnitary._compiler.host.tree import Node, Tree, to_circuit
-from squnitary.networks.conditioning import conditioned
 
 HEADS = np.array([0.01, 0.99])  # in each of two classes
 COINS = 48
@@ -112,7 +111,7 @@ def test_a_condition_keeps_the_class_that_the_rest_may_favour(dtype, observed):
     values = np.full(120, np.nan)
     values[observed] = 0
     rows = np.where(np.isnan(values), [[0], [1]], 0)
-    found = logs(conditioned(free_chain(dtype, 120), values), rows[:, np.isnan(values)])
+    found = logs(free_chain(dtype, 120)._conditioned(values), rows[:, np.isnan(values)])
     np.testing.assert_allclose(
         found, expected_logs(rows) - expected_logs(rows)[0] + found[0], atol=1e-3
     )

@@ -10,7 +10,7 @@ import scipy.sparse.linalg
 from hypothesis import given, settings
 
 import squnitary as sq
-from squnitary.operators import fermion, pauli, spin
+from squnitary.operators import boson, fermion, pauli, spin
 
 pytestmark = pytest.mark.usefixtures("x64")
 BINARY = sq.Categorical(2)
@@ -113,3 +113,116 @@ def test_a_start_that_is_the_ground_state_still_gives_the_next():
         sq.minimize(model, operator, orthogonal_to=[ground, excited], progress=False)
     with pytest.raises(TypeError, match="single Models"):
         sq.minimize(sq.Mixture([model]), operator, orthogonal_to=[ground])
+
+
+def assert_exact(graph, operator, exact, seed, basis=BINARY, width=8, **options):
+    model = sq.compile(graph, basis, width=width, key=jax.random.key(seed), **options)
+    _, history = sq.minimize(model, operator, progress=False)
+    assert history.best.train.nats == pytest.approx(exact, abs=1e-5)
+
+
+@pytest.mark.parametrize("graph", [sq.regions.chain, sq.regions.balanced_tree])
+@pytest.mark.parametrize(("particles", "hopping"), [(12, 0), (3, 0.25)])
+def test_particles_find_the_deepest_wells_however_far_apart(graph, particles, hopping):
+    wells = np.random.default_rng(particles).normal(size=24)
+    hops = sum(fermion(f"{i}^ {i + 1}") for i in range(23))
+    operator = sum(well * fermion(f"{i}^ {i}") for i, well in enumerate(wells))
+    operator -= hopping * (hops + hops.adjoint())
+    orbitals = np.linalg.eigvalsh(np.diag(wells) - hopping * np.eye(24, k=-1))
+    assert_exact(graph(24), operator, orbitals[:particles].sum(), 1, total=particles)
+
+
+@pytest.mark.parametrize(
+    ("axis", "total", "penalty"), [("Z", None, 0), ("X", None, 0), ("Z", 7, 0), ("Z", None, 10)]
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_spin_glass_reaches_its_lowest_configuration(axis, total, penalty, seed):
+    rng = np.random.default_rng(seed)
+    couplings = np.triu(rng.normal(size=(14, 14)) + penalty, 1)
+    fields = 0.3 * rng.normal(size=14)
+    spins = 1 - 2 * np.indices((2,) * 14).reshape(14, -1).T
+    spins = spins if total is None else spins[(spins < 0).sum(1) == total]
+    exact = (((spins @ couplings) * spins).sum(1) + spins @ fields).min()
+    [(_, single)] = pauli(f"{axis}0").terms
+    terms = [(couplings[i, j], {i: single[0], j: single[0]}) for i, j in np.argwhere(couplings)]
+    terms += [(field, {i: single[0]}) for i, field in enumerate(fields)]
+    graph = sq.regions.random_tree(14, seed=seed) if seed else sq.regions.chain(14)
+    assert_exact(graph, sq.Operator(terms), exact, seed, width=2, total=total, dtype="float64")
+
+
+def test_bosons_with_a_total_in_a_disordered_trap():
+    rng = np.random.default_rng(0)
+    hops = sum(np.exp(0.3j) * boson(f"{i}^ {(i + 1) % 6}", 4) for i in range(6))
+    operator = sum(3 * rng.normal() * boson(f"{i}^ {i}", 4) for i in range(6))
+    operator += sum(boson(f"{i}^ {i}^ {i} {i}", 4) for i in range(6)) + 0.2 * (
+        hops + hops.adjoint()
+    )
+    kept = np.flatnonzero(np.indices((4,) * 6).sum(0) == 4)
+    exact = np.linalg.eigvalsh(operator.to_matrix([4] * 6, sparse=True)[kept][:, kept].toarray())[0]
+    assert_exact(sq.regions.chain(6), operator, exact, 0, sq.Categorical(4), width=16, total=4)
+
+
+def test_a_start_that_is_another_eigenstate_is_left_and_degenerate_levels_are_all_found():
+    ferromagnet = -sum(pauli(f"Z{i} Z{i + 1}") for i in range(7))
+    model = sq.compile(sq.regions.chain(8), BINARY, width=4, dtype="float64")
+    highest, _ = sq.minimize(model, -ferromagnet, progress=False)
+    _, energies = levels(highest, ferromagnet, 4)
+    np.testing.assert_allclose(energies, [-7, -7, -5, -5], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("graph", "width"),
+    [(sq.regions.random_tree(6, seed=2), 2), (sq.regions.chain(6), 4), (sq.regions.chain(1), 1)],
+)
+def test_the_history_has_the_variance_of_each_sweep_s_model(graph, width):
+    rng = np.random.default_rng(width)
+    count = graph.num_variables
+    terms = [(2.0, {})]
+    for size in rng.integers(1, 4, 20):
+        variables = rng.permutation(count)[:size]
+        terms.append((1.0, {v: dense.random_matrix(rng, 3) for v in variables}))
+    matrix = dense.matrix(terms, [3] * count)
+    matrix = (matrix + matrix.conj().T) / 2
+    models = [sq.compile(graph, sq.Categorical(3), width=width, dtype="complex128")]
+    _, history = sq.minimize(
+        models[0], sq.Operator(terms), progress=False, callback=lambda m, _: models.append(m)
+    )
+    states = [dense.state(model).ravel() for model in models]
+    expected = [np.linalg.norm(matrix @ v - np.vdot(v, matrix @ v) * v) ** 2 for v in states]
+    np.testing.assert_allclose(history.variance, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("options", [{}, {"learning_rate": 0.1}])
+def test_a_real_model_refuses_a_hamiltonian_that_is_complex(options):
+    model = sq.compile(sq.regions.chain(3), BINARY, width=2, dtype="float32")
+    for operator in [pauli("X0 Y1") - pauli("Y0 X1"), 1e3 + pauli("Z0") + 1e-3 * pauli("Y2")]:
+        with pytest.raises(ValueError, match='dtype="complex64"'):
+            sq.minimize(model, operator, progress=False, **options)
+
+
+def test_a_real_hamiltonian_may_be_written_with_complex_terms():
+    model = sq.compile(sq.regions.chain(3), BINARY, width=4, dtype="float64")
+    tilted = sq.Operator([(1, {0: np.array([[0, 1 - 1j], [1 + 1j, 0]])})])  # X + Y
+    operator = (tilted - pauli("Y0")) @ pauli("Z1") + pauli("Y1 Y2") + 1j * pauli("Z2")
+    matrix = operator.to_matrix([2] * 3)
+    _, history = sq.minimize(model, operator, progress=False)
+    exact = np.linalg.eigvalsh(matrix + matrix.conj().T)[0] / 2
+    assert history.best.train.nats == pytest.approx(exact)
+    _, history = sq.minimize(model, 0 * pauli("Z0") + 2, progress=False)
+    assert history.best.train.nats == 2
+
+
+def test_a_checkpoint_changes_nothing_and_resumes_where_it_stopped(tmp_path):
+    model = sq.compile(sq.regions.balanced_tree(10), BINARY, width=4, total=5, dtype="float64")
+    options = {"progress": False, "checkpoint": tmp_path / "run"}
+    expected, history = sq.minimize(model, hubbard(5, 4), progress=False)
+
+    def interrupt(_, so_far):
+        if len(so_far.epochs) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sq.minimize(model, hubbard(5, 4), callback=interrupt, **options)
+    found, resumed = sq.minimize(model, hubbard(5, 4), **options)
+    assert resumed.train == history.train and resumed.variance == history.variance
+    np.testing.assert_array_equal(dense.state(found), dense.state(expected))

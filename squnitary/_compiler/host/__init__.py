@@ -2,7 +2,7 @@
 
 It knows circuits and arrays, and no model, so that models/ and networks/ can both use it.
 
-    matrices.py   LQ and SVD that keep exact zeros, and a product that never underflows
+    matrices.py   LQ and SVD that keep exact zeros, and products along a tensor's axes
     tree.py       a tree of tensors, the moves that keep its state, and its overlap with another
     forward.py    the forward pass through a circuit
     canonical.py  a structured circuit as a tree, in canonical form or in the given gauge

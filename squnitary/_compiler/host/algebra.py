@@ -10,20 +10,8 @@ from jax.typing import DTypeLike
 
 from squnitary._checks import require_room
 from squnitary._compiler.host.canonical import Network, require_tree_network
-from squnitary._compiler.host.matrices import Exact, lq, schmidt
-from squnitary._compiler.host.tree import (
-    NO_VARIABLE,
-    Overlap,
-    Tree,
-    Weights,
-    aligned,
-    binary,
-    refold,
-    to_circuit,
-    transform,
-    unfold,
-    without_constants,
-)
+from squnitary._compiler.host.matrices import Exact, lq, refold, schmidt, transform, unfold
+from squnitary._compiler.host.tree import Overlap, Tree, Weights, aligned, binary, to_circuit
 from squnitary.bases import Basis, Categorical, Continuous, Discrete, Fourier, Hermite, Legendre
 from squnitary.circuit import Circuit
 from squnitary.circuit.charges import StateCharges
@@ -61,10 +49,10 @@ def conditioned(
         bases[variable] = Categorical(1)  # its only value is the observed one
     # One value may favour just the rows that the canonical form would lose.
     given = Network(Circuit(circuit.layers, bases), weights).given
-    numbers = np.where(is_missing, np.cumsum(is_missing) - 1, NO_VARIABLE).tolist()
-    nodes = without_constants([node._replace(first=numbers[node.first]) for node in given.nodes])
+    numbers = np.where(is_missing, np.cumsum(is_missing) - 1, -1).tolist()
+    nodes = [node._replace(first=numbers[node.first]) for node in given.nodes]
     charges = circuit.charges and tuple(compress(circuit.charges.states, is_missing))
-    rest = Tree(nodes, tuple(compress(bases, is_missing)), False, charges)
+    rest = Tree(nodes, tuple(compress(bases, is_missing)), False, charges).without_constants()
     result = Network(*to_circuit(rest)).faithful(dtype)
     return *to_circuit(result), result.is_canonical
 

@@ -21,8 +21,8 @@ from jax.typing import DTypeLike
 
 from squnitary._checks import require_room
 from squnitary._compiler.host.forward import log_amplitudes, spliced_rows
-from squnitary._compiler.host.matrices import lq
-from squnitary._compiler.host.tree import Node, Tree, to_circuit, transform, transform_axes, unfold
+from squnitary._compiler.host.matrices import lq, transform, transform_axes, unfold
+from squnitary._compiler.host.tree import Node, Tree, to_circuit
 from squnitary._compiler.numbers import Scaled, scaled
 from squnitary.circuit import Circuit, Input, Sum
 from squnitary.circuit.ir import outer_sum
@@ -195,8 +195,9 @@ class _Layer(NamedTuple):
 
     def formed(self) -> Scaled:
         matrix = _multiplied(KRONECKER, self.factors)
-        order = np.argsort(np.arange(len(matrix.mantissa))[self.units])
-        return matrix.map(lambda array: array[order])
+        if isinstance(self.units, slice):
+            return matrix
+        return matrix.map(lambda array: array[np.argsort(self.units)])
 
     def read_by(self, weight: np.ndarray) -> Scaled:
         """The weight times the matrix, one factor at a time."""

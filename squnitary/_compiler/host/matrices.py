@@ -1,12 +1,14 @@
-"""Matrix routines that lose nothing small: factorisations that keep zeros, and an exact product.
+"""Linear algebra on one tensor that loses nothing small: factorisations and products.
 
 LAPACK leaves rounding errors between blocks that share no row or column. That would break a
 conserved charge, and bury a rare row under the noise of a likely one. So each block is factorised
-alone.
+alone. Products run on NumPy's arrays, or on `Exact` ones where they could underflow.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 
@@ -115,12 +117,45 @@ class Exact:
         return Exact(reduce(lambda a, b: a.plus(b).normalised(), products))
 
 
+Tensor = TypeVar("Tensor", np.ndarray, Exact)
+
+
+def unfold(tensor: Tensor, axis: int) -> Tensor:
+    """The matrix with one row for each index along an axis."""
+    return tensor.swapaxes(0, axis).reshape(tensor.shape[axis], -1)
+
+
+def refold(rows: np.ndarray, like: np.ndarray, axis: int) -> np.ndarray:
+    """Undo `unfold(like, axis)`, for any number of rows."""
+    others = like.swapaxes(0, axis).shape[1:]
+    return np.ascontiguousarray(rows.reshape(-1, *others).swapaxes(0, axis))
+
+
+def transform(matrix: Tensor, tensor: Tensor, axis: int = 0) -> Tensor:
+    """Multiply one axis of a tensor by a matrix (new size, old size), with no transposed copy."""
+    shape = tensor.shape
+    if axis == len(shape) - 1:
+        product = tensor.reshape(-1, shape[axis]) @ matrix.swapaxes(0, 1)
+    else:
+        product = matrix @ tensor.reshape(math.prod(shape[:axis]), shape[axis], -1)
+    return product.reshape(*shape[:axis], -1, *shape[axis + 1 :])
+
+
+def transform_axes(matrices: Iterable[Tensor | None], tensor: Tensor) -> Tensor:
+    """`transform` each axis in turn by its matrix. None stands for the identity."""
+    for axis, matrix in enumerate(matrices):
+        if matrix is not None:
+            tensor = transform(matrix, tensor, axis)
+    return tensor
+
+
 def _bands(number: Scaled, axis: int) -> Iterator[Scaled]:
     """Parts that add up to the number, each with one exponent along `axis` and a bounded range."""
     while True:
         band = number.shared((axis,))
         trails = number.exponent <= band.exponent - _BAND
+        if not number.mantissa[trails].any():
+            yield band
+            return
         yield Scaled(np.where(trails, 0, band.mantissa), band.exponent)
         number = Scaled(np.where(trails, number.mantissa, 0), number.exponent)
-        if not number.mantissa.any():
-            return

@@ -14,25 +14,17 @@ alike. At every β the ground state has gained more weight than any other, so it
 narrow bond would drop. This is the local Krylov method of time evolution, in imaginary time.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
 
-from squnitary._compiler.host.matrices import lq, schmidt
-from squnitary._compiler.host.tree import (
-    Leg,
-    Overlap,
-    Tree,
-    gram,
-    refold,
-    to_circuit,
-    transform,
-    transform_axes,
-    unfold,
-)
+from squnitary._compiler.host.matrices import lq, refold, schmidt, transform, transform_axes, unfold
+from squnitary._compiler.host.tree import Leg, Overlap, Tree, gram, to_circuit
 from squnitary._compiler.lower.channels import CLOSED, IDENTITY, Factors, channel_entries
 from squnitary._compiler.lower.folds import fold
 from squnitary.circuit.sectors import conserving, with_units
@@ -47,14 +39,18 @@ _UNUSED = 1e-14  # a Schmidt value that is mere rounding
 # The neighbours will change the local problem anyway, so a rough answer is the quicker way.
 _LANCZOS_STEPS = 12
 _RESIDUAL_LEFT = 0.03
+_COOLING_STEPS = 48  # since a penalty term can make the range of energies far wider than the gaps
+_LARGE_TENSOR = 4096  # entries, above which arithmetic costs more than Python does
 
 # In cooling, each sweep adds a multiple of the last one's time. The unit is one variable's energy.
 _FIRST_TIME = 0.125
-_TIME_GROWTH = 2
-_COLD = 1e-5  # a sweep that gains less ends it
-_MAX_COOLING_SWEEPS = 30
+_TIME_GROWTH = 3
+_COLD = (
+    1e-7  # a sweep that gains less ends it. Terms 10⁴ times weaker than the rest still gain more
+)
+_MAX_COOLING_SWEEPS = 14
 _MAX_SECTORS = 64  # on one bond of the hot state
-_MAX_VARIANCE_NUMBERS = 1 << 27  # in the Gram matrices of one bond
+_MAX_VARIANCE_NUMBERS = 1 << 27  # in what the variance keeps of one node
 
 Mix = dict[int, complex]  # a sum of one leg's channels: the coefficient of each
 Product = tuple[Mix, Mix, Mix]  # by axis
@@ -128,36 +124,26 @@ def _hot_state(problem: Problem, rng: np.random.Generator) -> Tree:
     Its signs and sizes vary at random, so that no symmetry hides the ground state from it.
     """
     tree = problem.tree
-    circuit, _ = to_circuit(tree)
-    sectors = {layer: [()] for layer in circuit.weight_shapes}
-    if circuit.charges:
-        states, total = circuit.charges.states, circuit.charges.units[-1][0]
-        units = {
-            layer: [total] * (1 if layer == circuit.root else _MAX_SECTORS) for layer in sectors
-        }
-        wide = conserving(with_units(circuit, states, units), states, total)
-        sectors = {
-            layer: sorted(set(map(tuple, wide.unit_charges[layer].tolist()))) for layer in sectors
-        }
-        circuit = with_units(circuit, states, sectors)
+    # Without charges there is one sector, of charge zero.
+    states = tree.charges or tuple(((0,),) * basis.size for basis in tree.bases)
+    circuit, _ = to_circuit(replace(tree, charges=states))
+    total = tuple(circuit.unit_charges[-1][0].tolist())
+    layers = list(circuit.weight_shapes)
+    room = dict.fromkeys(layers, [total] * _MAX_SECTORS) | {circuit.root: [total]}
+    units = conserving(with_units(circuit, states, room), states, total).unit_charges
+    sectors = {layer: sorted(set(map(tuple, units[layer].tolist()))) for layer in layers}
+    circuit = with_units(circuit, states, sectors)
     tensors = []
-    for layer, (old, children, variable) in zip(sectors, tree.nodes, strict=True):
-        if children:
-            weight = circuit.allowed_entries(layer) if circuit.charges else np.ones((1, 1))
-            weight = weight.reshape(len(weight), *(len(tensors[child]) for child in children))
-        else:
-            size = old.shape[1]
-            vector = rng.choice([-1, 1], size) * rng.uniform(0.8, 1.2, size)
+    for layer, (like, children, variable) in zip(layers, tree.nodes, strict=True):
+        weight = circuit.allowed_entries(layer).astype(like.dtype)
+        if not children:
+            size = weight.shape[1]
             # The values to treat alike are the eigenstates of the variable's strongest coupling.
-            matrix = problem.matrices[problem.strongest.get(variable, IDENTITY), :size, :size].real
-            eigenstates = np.linalg.eigh(matrix + matrix.T)[1]
-            weight = (
-                circuit.allowed_entries(layer) * vector
-                if circuit.charges
-                else [eigenstates @ vector]
-            )
-        tensors.append(np.asarray(weight, old.dtype))
-    return tree.with_tensors(tensors)
+            matrix = problem.matrices[problem.strongest.get(variable, IDENTITY), :size, :size]
+            _, eigenstates = np.linalg.eigh(np.real((matrix + matrix.T) * (weight.T @ weight)))
+            weight *= eigenstates @ (rng.choice([-1, 1], size) * rng.uniform(0.8, 1.2, size))
+        tensors.append(weight)
+    return tree.with_weights(tensors)
 
 
 def _grouped(entries: Mapping[tuple[int, ...], complex], axis: int) -> list[Product]:
@@ -174,9 +160,8 @@ def _grouped(entries: Mapping[tuple[int, ...], complex], axis: int) -> list[Prod
     products = {}
     for channels, coefficient in entries.items():
         channel = channels[axis]
-        shared, mixed = sorted(
-            others, key=lambda i: (channels[i] != _PLAIN[i], len(distinct[channel, i]))
-        )
+        costs = [(channels[i] != _PLAIN[i], len(distinct[channel, i])) for i in others]
+        shared, mixed = others if costs[0] <= costs[1] else others[::-1]
         empty = tuple({} if i == mixed else {channels[i]: 1} for i in AXES)
         product = products.setdefault((channel, shared, channels[shared]), empty)
         product[mixed][channels[mixed]] = coefficient
@@ -224,7 +209,9 @@ class Sweeper:
         """
         self._guides = [Overlap(self._tensors)] if time < np.inf else []
         for source, destination in self._tree.tour(self._complete):
-            self._improve(source[0], time)
+            # Cooling starts each tensor afresh from the guide, so only the last visit counts.
+            if source[1] == UP or not self._guides:
+                self._improve(source[0], time)
             self._move(source, destination, expands)
         self._improve(self._tree.root, time)
         self._guides = []
@@ -261,47 +248,50 @@ class Sweeper:
         root that of the closed channel with itself is ‖Hψ‖².
         """
         grams: dict[int, np.ndarray] = {}  # by node: (channels, channels, width, width)
-        for index, tensor in enumerate(self._tensors):
-            if index in self._complete:
-                continue
-            products = self._products[index, UP]
-            if (len(products) * max(tensor.shape)) ** 2 > _MAX_VARIANCE_NUMBERS:
+        for index in sorted(set(range(len(self._tensors))) - self._complete):
+            count = len(self._products[index, UP])
+            shape = self._tensors[index].shape
+            if max((count * max(shape)) ** 2, count * math.prod(shape)) > _MAX_VARIANCE_NUMBERS:
                 return np.nan
-            children = dict(enumerate(self._tree.nodes[index].children, LEFT))
-            left, right = (
-                self._pairs((index, axis), grams.pop(children.get(axis, -1), None))
-                for axis in (LEFT, RIGHT)
+            grams[index] = self._grams(index, grams)
+        square = grams[self._tree.root][CLOSED, CLOSED].item().real
+        return max(square - self.energy() ** 2, 0.0)
+
+    def _grams(self, index: int, grams: dict[int, np.ndarray]) -> np.ndarray:
+        """A node's part of `variance`: a sum over the pairs of its products p and q."""
+        products = self._products[index, UP]
+        pairs = {i: self._pairs((index, i), [p[i] for p in products], grams) for i in (LEFT, RIGHT)}
+        blocks = [self._matrices(index, product, UP) for product in products]
+        legs = [frozenset(i for i in pairs if matrices[i] is not None) for matrices in blocks]
+
+        @cache
+        def half(p: int, axes: frozenset[int]) -> np.ndarray:
+            """Where only one product of a pair acts on a leg, its block does. Many share that."""
+            return transform_axes([blocks[p][i] if i in axes else None for i in AXES], tensor)
+
+        tensor = self._tensors[index]
+        channels = [channel for product in products for channel in product[UP]]
+        shape = (max(*channels, CLOSED) + 1,) * 2 + (len(tensor),) * 2
+        result = np.zeros(shape, np.result_type(tensor, *pairs.values()))
+        for p, q in combinations_with_replacement(range(len(products)), 2):
+            both = [pairs[i][p, q] if i in legs[p] & legs[q] else None for i in AXES]
+            part = gram(
+                half(p, legs[p] - legs[q]), transform_axes(both, half(q, legs[q] - legs[p]))
             )
-            channels = [channel for product in products for channel in product[UP]]
-            shape = (max(*channels, CLOSED) + 1,) * 2 + (len(tensor),) * 2
-            grams[index] = np.zeros(shape, np.result_type(left, right, tensor))
-            for p, q in combinations_with_replacement(range(len(products)), 2):
-                matrices = [None, left[p, q], right[p, q]]
-                for axis in (LEFT, RIGHT):
-                    if products[p][axis] == products[q][axis] == {IDENTITY: 1}:
-                        matrices[axis] = None
-                part = gram(tensor, transform_axes(matrices, tensor))
-                grams[index][channels[p], channels[q]] += part
-                if p != q:
-                    grams[index][channels[q], channels[p]] += part.conj().T
-        return max(
-            float(grams[self._tree.root][CLOSED, CLOSED].real.item()) - self.energy() ** 2, 0
-        )
+            result[channels[p], channels[q]] += part
+            result[channels[q], channels[p]] += (p != q) * part.conj().T
+        return result
 
-    def _pairs(self, leg: Leg, grams: np.ndarray | None) -> np.ndarray:
-        """(products, products, width, width): ⟨O_p unit k|O_q unit l⟩ on a leg that leads down.
-
-        Without `grams` the leg's units span all states, so the blocks are the operators themselves.
-        """
-        mixes = [product[leg[1]] for product in self._products[leg[0], UP]]
-        if grams is None:
-            zero = 0 * self._blocks[leg][IDENTITY]
-            blocks = np.array([zero + self._block(leg, mix) for mix in mixes])
+    def _pairs(self, leg: Leg, mixes: Sequence[Mix], grams: dict[int, np.ndarray]) -> np.ndarray:
+        """(mixes, mixes, width, width): ⟨O_p unit k|O_q unit l⟩ on a leg that leads down."""
+        children = self._tree.nodes[leg[0]].children
+        if not children or children[leg[1] - LEFT] in self._complete:
+            # The units span all states, so the blocks are the operators themselves.
+            blocks = np.array([self._block(leg, mix) for mix in mixes])
             return blocks.conj().mT[:, None] @ blocks
-        dense = np.array(
-            [[mix.get(channel, 0.0) for channel in range(len(grams))] for mix in mixes]
-        )
-        return transform_axes([dense.conj(), dense], grams)
+        below = grams.pop(children[leg[1] - LEFT])
+        dense = np.array([[mix.get(c, 0.0) for c in range(len(below))] for mix in mixes])
+        return transform_axes([dense.conj(), dense], below)
 
     def _set_up(self, index: int, matrices: np.ndarray) -> None:
         """Make the node's children isometries, and look through them."""
@@ -331,10 +321,14 @@ class Sweeper:
         up, left, right = (self._charges[index, axis] for axis in AXES)
         is_allowed = up[:, None, None] + left[:, None] + right == 0
         form = self._form(index)
+        # Only a few digits of a correction matter, and single precision is twice as fast.
+        has_single = is_allowed.size > _LARGE_TENSOR and 1e-15 < self._penalty < 1e15
+        single = [[m if m is None else _in_single(m) for m in row] for row in form if has_single]
         projections = [other.projected(index) for other in self._others]
 
-        def times_form(tensor: np.ndarray) -> np.ndarray:
-            result = _applied(form, tensor)
+        def times_form(tensor: np.ndarray, is_correction: bool) -> np.ndarray:
+            is_rough = is_correction and has_single
+            result = _applied(single, _in_single(tensor)) if is_rough else _applied(form, tensor)
             for projection in projections:
                 result = result + self._penalty * np.vdot(projection, tensor) * projection
             return is_allowed * (result if np.iscomplexobj(tensor) else np.real(result))
@@ -373,9 +367,7 @@ class Sweeper:
         for form in self._forms(source).values():
             mix = self._rng.normal(size=(count, centre.shape[axis]))
             reached = unfold(_applied(form, transform(mix, centre, axis)), axis)
-            directions += (
-                reached if np.iscomplexobj(centre) else np.real(reached) + np.imag(reached)
-            )
+            directions += reached if np.iscomplexobj(centre) else np.real(reached)
         rounding = 1e-8 * np.linalg.norm(directions)
         directions -= directions @ rows.conj().T @ rows
         # A unit has one charge, so the part in each sector is a direction of its own.
@@ -411,8 +403,7 @@ class Sweeper:
 
     def _form(self, index: int) -> list[Matrices]:
         """The energy as a quadratic form in the centre's tensor."""
-        forms = (self._matrices(index, product) for product in self._products[index, UP])
-        return list(filter(None, forms))
+        return [self._matrices(index, product, None) for product in self._products[index, UP]]
 
     def _forms(self, source: Leg) -> dict[int, list[Matrices]]:
         """For each channel that leaves by a leg, but the identity, its form on the other two."""
@@ -420,62 +411,62 @@ class Sweeper:
         forms = defaultdict(list)
         for product in self._products[source]:
             [channel] = product[axis]
-            is_identity = channel == (IDENTITY if axis == UP else CLOSED)
-            if not is_identity and (matrices := self._matrices(index, product, axis)):
-                forms[channel].append(matrices)
+            if channel != (IDENTITY if axis == UP else CLOSED):
+                forms[channel].append(self._matrices(index, product, axis))
         return forms
 
-    def _matrices(self, index: int, product: Product, left_out: int | None = None) -> Matrices:
-        """A product's matrix on each leg, or an empty list if one of them is zero."""
-        matrices: Matrices = [None] * len(AXES)
-        for axis, mix in enumerate(product):
-            if axis != left_out and mix != {_PLAIN[axis]: 1}:
-                block = self._block((index, axis), mix)
-                if isinstance(block, int):
-                    return []
-                matrices[axis] = block
-        return matrices
+    def _matrices(self, index: int, product: Product, left_out: int | None) -> Matrices:
+        """A product's matrix on each leg."""
+        return [
+            None if i == left_out or mix == {_PLAIN[i]: 1} else self._block((index, i), mix)
+            for i, mix in enumerate(product)
+        ]
 
-    def _block(self, leg: Leg, mix: Mix) -> np.ndarray | int:
-        """The sum of the channels' blocks. It is the integer 0 if no term reaches any of them."""
+    def _block(self, leg: Leg, mix: Mix) -> np.ndarray:
+        """The sum of the channels' blocks. A channel that no term reaches has none."""
         blocks = self._blocks[leg]
-        return sum(mix[channel] * blocks[channel] for channel in mix if channel in blocks)
+        zero = np.zeros((len(self._charges[leg]),) * 2)
+        return sum((mix[channel] * blocks[channel] for channel in mix if channel in blocks), zero)
 
 
 def _applied(form: list[Matrices], tensor: np.ndarray) -> np.ndarray:
     """The sum of the products of matrices, applied to a tensor."""
-    return sum((transform_axes(matrices, tensor) for matrices in form), np.zeros_like(tensor))
+    return reduce(np.add, (transform_axes(matrices, tensor) for matrices in form))
+
+
+def _in_single(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex64 if np.iscomplexobj(array) else np.float32)
 
 
 def _evolved(
-    times_matrix: Callable[[np.ndarray], np.ndarray], start: np.ndarray, time: float
+    times_matrix: Callable[[np.ndarray, bool], np.ndarray], start: np.ndarray, time: float
 ) -> np.ndarray:
     """exp(−time · A) start, normalised, for a Hermitian map A. Its energy is no higher.
 
     This is Lanczos's method: A is replaced by its projection on the span of start, A start, and so
-    on. An infinite time gives the lowest eigenvector of that projection.
+    on, which is tridiagonal. An infinite time gives the lowest eigenvector of that projection.
+    `times_matrix` is told whether a vector is one of the later ones, which only correct the start.
     """
-    basis = np.empty((_LANCZOS_STEPS, start.size), start.dtype)
+    steps = _LANCZOS_STEPS if time == np.inf else _COOLING_STEPS
+    basis = np.empty((steps, start.size), start.dtype)
     basis[0] = start.ravel() / np.linalg.norm(start)
-    projected = np.zeros((_LANCZOS_STEPS, _LANCZOS_STEPS))
-    first_residual = 0.0
+    projected = np.zeros((steps + 1, steps))
     result = np.ones(1)
-    for size in range(1, _LANCZOS_STEPS + 1):
-        vector = times_matrix(basis[size - 1].reshape(start.shape)).ravel()
-        rounding = 1e-13 * np.linalg.norm(vector)
+    for size in range(1, steps + 1):
+        vector = times_matrix(basis[size - 1].reshape(start.shape), size > 1).ravel()
+        rounding = (1e-13 if size == 1 else 1e-6) * np.linalg.norm(vector)
+        projected[size - 1, size - 1] = np.vdot(basis[size - 1], vector).real
         for _ in range(2):  # the second pass removes what rounding left of the earlier vectors
-            overlaps = (basis[:size] @ vector.conj()).conj()
-            projected[size - 1, :size] += np.real(overlaps)
-            vector = vector - overlaps @ basis[:size]
+            vector = vector - (basis[:size] @ vector.conj()).conj() @ basis[:size]
+        length = projected[size, size - 1] = np.linalg.norm(vector)
         levels, states = np.linalg.eigh(projected[:size, :size])
         result = states[:, 0]
         if time < np.inf:
             result = states @ (states[0] * np.exp(time * (levels[0] - levels)))
             result /= np.linalg.norm(result)
-        length = np.linalg.norm(vector)
-        residual = length * abs(result[-1])
-        first_residual = first_residual or residual
-        if size == _LANCZOS_STEPS or residual <= max(_RESIDUAL_LEFT * first_residual, rounding):
+        # What the span lacks is a part of the first residual, and in `time` it changes little.
+        enough = _RESIDUAL_LEFT * min(projected[1, 0], 1 / time or np.inf)
+        if size == steps or length <= rounding or length * abs(result[-1]) <= enough:
             break
         basis[size] = vector / length
     return (result @ basis[: len(result)]).reshape(start.shape)

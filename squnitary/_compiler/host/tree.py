@@ -4,16 +4,15 @@ Axis 0 of a tensor is the bond to its parent, and each index along it is a *unit
 variables below. The other axes are the bonds to its children, or at a leaf the variable's basis.
 """
 
-import math
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from squnitary._compiler.host.matrices import Exact, Factorisation, lq
+from squnitary._compiler.host.matrices import Tensor, lq, transform, transform_axes, unfold
 from squnitary._compiler.numbers import scaled
 from squnitary.bases import Basis
 from squnitary.circuit import Circuit, Input, Kronecker, Sum
@@ -24,9 +23,6 @@ from squnitary.regions.scopes import describe
 
 Weights = dict[int, np.ndarray]  # by layer
 Leg = tuple[int, int]  # one end of a bond: a node, and an axis of its tensor
-Tensor = TypeVar("Tensor", np.ndarray, Exact)
-
-NO_VARIABLE = -1  # for `without_constants`
 
 
 class Node(NamedTuple):
@@ -62,6 +58,12 @@ class Tree:
         pairs = zip(self.nodes, tensors, strict=True)
         return replace(self, nodes=[node._replace(tensor=tensor) for node, tensor in pairs])
 
+    def with_weights(self, weights: Sequence[np.ndarray]) -> "Tree":
+        """`with_tensors`, for the tensors as matrices (width, columns)."""
+        shapes = ([len(weights[child]) for child in node.children] or [-1] for node in self.nodes)
+        pairs = zip(weights, shapes, strict=True)
+        return self.with_tensors(weight.reshape(len(weight), *shape) for weight, shape in pairs)
+
     def sizes(self, counted: Container[int] | None = None) -> list[int]:
         """The number of variables below each node: of all, or of those that are `counted`."""
         sizes: list[int] = []
@@ -91,6 +93,30 @@ class Tree:
             below = [charges[child] for child in children] or [np.array(self.charges[variable])]
             charges.append(reduce(outer_sum, below)[np.abs(unfold(tensor, 0)).argmax(1)])
         return charges
+
+    def without_constants(self) -> "Tree":
+        """The same state up to a positive factor, without the leaves whose variable is −1.
+
+        Such a leaf has one column. A subtree of them is a mere vector, which joins the node above
+        it. Every `first` of an inner node is computed afresh.
+        """
+        kept: list[Node] = []
+        new_position: dict[int, int] = {}
+        vectors: dict[int, np.ndarray] = {}  # each as one row
+        for index, (tensor, children, variable) in enumerate(self.nodes):
+            tensor = transform_axes([None, *map(vectors.get, children)], tensor)
+            remaining = tuple(new_position[child] for child in children if child in new_position)
+            if remaining:
+                tensor = tensor.reshape(
+                    len(tensor), *(len(kept[child].tensor) for child in remaining)
+                )
+                variable = min(kept[child].first for child in remaining)
+            elif children or variable < 0:
+                vectors[index] = scaled(tensor.reshape(1, -1), (1,)).mantissa
+                continue
+            new_position[index] = len(kept)
+            kept.append(Node(tensor, remaining, variable))
+        return replace(self, nodes=kept)
 
     def tour(self, skipped: Container[int] = ()) -> Iterator[tuple[Leg, Leg]]:
         """Walk round the tree from the root, but not into the `skipped` nodes.
@@ -157,33 +183,10 @@ def binary(tree: Tree) -> Tree:
     return replace(tree, nodes=nodes)
 
 
-def _beside_identity(matrix: np.ndarray) -> Factorisation:
+def _beside_identity(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The matrix and an identity, in the order with the smaller inner size. Nothing is rounded."""
     rows, columns = matrix.shape
     return (np.eye(rows), matrix) if rows < columns else (matrix, np.eye(columns))
-
-
-def without_constants(nodes: list[Node]) -> list[Node]:
-    """The same state up to a positive factor, without the leaves whose variable is `NO_VARIABLE`.
-
-    Such a leaf has one column. A subtree of them is a mere vector, which joins the node above it.
-    Every `first` of an inner node is computed afresh.
-    """
-    kept: list[Node] = []
-    new_position: dict[int, int] = {}
-    vectors: dict[int, np.ndarray] = {}  # each as one row
-    for index, (tensor, children, variable) in enumerate(nodes):
-        tensor = transform_axes([None, *map(vectors.get, children)], tensor)
-        remaining = tuple(new_position[child] for child in children if child in new_position)
-        if remaining:
-            tensor = tensor.reshape(len(tensor), *(len(kept[child].tensor) for child in remaining))
-            variable = min(kept[child].first for child in remaining)
-        elif children or variable == NO_VARIABLE:
-            vectors[index] = scaled(tensor.reshape(1, -1), (1,)).mantissa
-            continue
-        new_position[index] = len(kept)
-        kept.append(Node(tensor, remaining, variable))
-    return kept
 
 
 def aligned(tree: Tree, like: Tree) -> Tree:
@@ -237,35 +240,6 @@ def _with_root_of(like: Tree, tree: Tree) -> list[Node]:
         nodes[index] = Node(tensor.swapaxes(0, place + 1), tuple(children), -1)
         nodes[-1] = Node(np.eye(tensor.shape[place + 1])[None], (following, index), -1)
     return nodes
-
-
-def unfold(tensor: Tensor, axis: int) -> Tensor:
-    """The matrix with one row for each index along an axis."""
-    return tensor.swapaxes(0, axis).reshape(tensor.shape[axis], -1)
-
-
-def refold(rows: np.ndarray, like: np.ndarray, axis: int) -> np.ndarray:
-    """Undo `unfold(like, axis)`, for any number of rows."""
-    others = like.swapaxes(0, axis).shape[1:]
-    return np.ascontiguousarray(rows.reshape(-1, *others).swapaxes(0, axis))
-
-
-def transform(matrix: Tensor, tensor: Tensor, axis: int = 0) -> Tensor:
-    """Multiply one axis of a tensor by a matrix (new size, old size), with no transposed copy."""
-    shape = tensor.shape
-    if axis == len(shape) - 1:
-        product = tensor.reshape(-1, shape[axis]) @ matrix.swapaxes(0, 1)
-    else:
-        product = matrix @ tensor.reshape(math.prod(shape[:axis]), shape[axis], -1)
-    return product.reshape(*shape[:axis], -1, *shape[axis + 1 :])
-
-
-def transform_axes(matrices: Iterable[Tensor | None], tensor: Tensor) -> Tensor:
-    """`transform` each axis in turn by its matrix. None stands for the identity."""
-    for axis, matrix in enumerate(matrices):
-        if matrix is not None:
-            tensor = transform(matrix, tensor, axis)
-    return tensor
 
 
 def gram(bra: Tensor, ket: Tensor, axis: int = 0) -> Tensor:
