@@ -191,7 +191,10 @@ def einsum(subscripts: str, *operands: Scaled) -> Scaled:
     pending = list(zip(inputs.split(","), operands, strict=True))
     present = "".join(axis for axis in result if axis in inputs)  # the others get length 1
     for pair in _order(f"{inputs}->{present}", tuple(number.mantissa.shape for number in operands)):
-        (b_axes, b), (a_axes, a) = (pending.pop(place) for place in sorted(pair, reverse=True))
+        # An earlier product is last in the list, and goes first, so that its axes keep their order.
+        is_first_pair = len(pending) == len(operands)
+        taken = [pending.pop(place) for place in sorted(pair, reverse=True)]
+        (a_axes, a), (b_axes, b) = taken[::-1] if is_first_pair else taken
         needed = result + "".join(axes for axes, _ in pending)
         common_first = [axis for axis in a_axes if axis in b_axes] + list(a_axes + b_axes)
         kept = "".join(axis for axis in dict.fromkeys(common_first) if axis in needed)

@@ -45,7 +45,12 @@ def runs(*lengths):
 def flag_rows(monkeypatch, is_flagged):
     """Have the portable program repeat these rows. No other test traces the circuits that do."""
     lost_rows = operations.lost_rows
-    monkeypatch.setattr(operations, "lost_rows", lambda v: is_flagged(np.arange(len(lost_rows(v)))))
+
+    def flags(numbers):
+        is_watched = any(leaf.dtype == bool for leaf in jax.tree.leaves(numbers))
+        return is_flagged(np.arange(len(lost_rows(numbers)))) & is_watched
+
+    monkeypatch.setattr(operations, "lost_rows", flags)
 
 
 BITS = np.array([runs(20, 40), runs(0, 29, 31), runs(60), runs(*[1] * 60), runs(30, 30)])
