@@ -17,14 +17,13 @@ from squnitary._checks import require_integer, require_room
 from squnitary._compiler.host.algebra import density_factors
 from squnitary._compiler.host.matrices import lq
 from squnitary._compiler.host.tree import Weights
-from squnitary.circuit import Circuit, Input, Sum
 from squnitary.circuit.build import MAX_WIDTH
-from squnitary.circuit.charges import Charge
+from squnitary.circuit.charges import widened
+from squnitary.circuit.ir import Charge, Circuit, Input, Sum
 from squnitary.circuit.products import Product
-from squnitary.circuit.sectors import widened
 from squnitary.models import Mixture, Model
 from squnitary.models.compiler import generator_of
-from squnitary.models.stacked import StackedModels
+from squnitary.models.mixture import StackedModels
 from squnitary.networks.algebra import network_of
 
 M = TypeVar("M", Model, Mixture)
@@ -196,7 +195,7 @@ def _add_rows(
     if old.dtype.kind == "c":
         rows = rows + 1j * rng.normal(size=shape)
     rows *= np.concatenate([circuit.allowed_entries(i)[len(weights[i]) :] for i in layers])
-    if unitary:
+    if unitary:  # Gram-Schmidt leaves the old rows as they are
         _, orthonormal = lq(np.concatenate([old, rows]))
         rows = orthonormal[-len(rows) :]
     else:

@@ -1,4 +1,8 @@
-"""log Z the usual way, from the squared circuit with its weights W ⊗ conj(W) written out."""
+"""log Z the usual way, from the squared circuit with its weights W ⊗ conj(W) written out.
+
+The square has a layer for each pair of layers. Its weights are formed in batches, straight from the
+model's stacks, so that the program's size follows the number of shapes and the baseline is fair.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -57,6 +61,7 @@ def materialised_log_norm(model: Model) -> Array:
 
 
 def _form(squared: Squared, batches: list[_Batch], stacks: Sequence[Array]) -> Array:
+    """One band of a stack of the square, with its members in the stack's order."""
     pieces = []
     for layer, operands, (_, *members) in batches:
         a, b = (

@@ -14,16 +14,16 @@ from jax import Array
 from squnitary._compiler.host.algebra import density_factors, log_inner_product
 from squnitary._compiler.host.tree import Tree, aligned, binary
 from squnitary._compiler.lower.channels import channel_tables, with_constants
-from squnitary._compiler.lower.pairs import is_binary_tree, pair
-from squnitary._compiler.parallel.rows import is_concrete
+from squnitary._compiler.lower.pairs import pair
 from squnitary._compiler.queries import overlap as queries
+from squnitary._compiler.rows import is_concrete
 from squnitary._jax import standard_promotion
 from squnitary.bases import Basis
 from squnitary.models import Mixture, Model
 from squnitary.models.observables import Observable, checked_variables
 from squnitary.networks.algebra import network_of, require_model, to_model
 from squnitary.operators import Operator
-from squnitary.regions.scopes import describe
+from squnitary.regions.text import describe
 
 # In single precision, since JAX remembers how it converted an array, even once 64 bits are off.
 _IDENTITY = Observable(
@@ -79,6 +79,7 @@ def _evaluated(a: Model, b: Model, operator: Operator | None, as_log: bool) -> c
 
 
 def _contracted(a: Model, b: Model, observable: Observable, as_log: bool) -> Array:
+    """The compiled overlap. The operator's tables leave out its constant, which is added here."""
     programs = a._program, b._program
     paired = pair(programs[0].folded, programs[1].folded)
     if paired is None:
@@ -98,7 +99,7 @@ def _contracted(a: Model, b: Model, observable: Observable, as_log: bool) -> Arr
 def _on_one_binary_tree(a: Model, b: Model) -> tuple[Model, Model]:
     """The models as the compiled overlap needs them, as far as their weights can be read."""
     with jax.ensure_compile_time_eval():
-        if is_concrete(a) and not is_binary_tree(a._program.folded):
+        if is_concrete(a) and not a._program.folded.is_binary_tree:
             a = to_model(binary(network_of(a).given), a.dtype)
         if is_concrete(b) and pair(a._program.folded, b._program.folded) is None:
             tree = binary(network_of(b).given)
@@ -188,6 +189,7 @@ def entanglement(model: Model, variables: Iterable[int]) -> Cut:
 
 
 def _cuts(tree: Tree) -> list[Cut]:
+    """The cut above each node of a canonical tree."""
     factors = density_factors(tree)
     shape = tree.with_tensors([np.empty(0)] * len(tree.nodes))  # so that no cut keeps the tensors
     spectra = [np.linalg.norm(factors[index], axis=0) ** 2 for index in range(tree.root)]

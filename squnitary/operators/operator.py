@@ -1,4 +1,8 @@
-"""Operators: sums of products of matrices that each act on one variable."""
+"""Operators: sums of products of matrices that each act on one variable.
+
+An operator stores each distinct matrix once. Which variable gets which matrix is static data, and
+the coefficients and matrices are arrays, so operators of one form share a compilation.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +20,7 @@ from jax.typing import ArrayLike
 
 from squnitary._checks import require_integer
 from squnitary._compiler.lower.channels import Factors
-from squnitary._compiler.parallel.rows import is_concrete
+from squnitary._compiler.rows import is_concrete
 
 MAX_TERM_PAIRS = 1 << 22  # in a product of two operators
 MAX_DENSE_ROWS = 1 << 14
@@ -79,7 +83,11 @@ class Operator(eqx.Module):
 
     @property
     def terms(self) -> list[tuple[Numbers, dict[int, Numbers]]]:
-        """The merged terms, as `Operator` takes them."""
+        """The merged terms, as `Operator` takes them: coefficients, each with matrices by variable.
+
+        Example:
+            >>> [(coefficient, matrices)] = (2 * pauli("X0 Z3")).terms
+        """
         matrices = [matrix.copy() for matrix in self._unpadded()]
         return [
             (coefficient, {variable: matrices[number] for variable, number in factors})
@@ -87,7 +95,11 @@ class Operator(eqx.Module):
         ]
 
     def adjoint(self) -> "Operator":
-        """The conjugate transpose."""
+        """The conjugate transpose.
+
+        Example:
+            >>> hopping = fermion("0^ 1") + fermion("0^ 1").adjoint()
+        """
         total = _Sum()
         total.add_all(
             self._coefficients.conj(), self._terms, [m.conj().T for m in self._unpadded()]
@@ -106,6 +118,9 @@ class Operator(eqx.Module):
         Raises:
             ValueError: if a matrix does not fit `sizes`. Or past 2¹⁴ rows of a dense matrix, or
                 2²⁸ rows times terms.
+
+        Example:
+            >>> levels = np.linalg.eigvalsh(pauli("X0 X1").to_matrix([2, 2]))
         """
         if not isinstance(sizes, Iterable):
             raise ValueError(f"sizes needs one size for each variable, such as [2] * {sizes}.")
@@ -264,7 +279,12 @@ def require_fit(
 
 
 class _Sum:
-    """An operator that is being added up. Matrices that differ by a factor count as one."""
+    """An operator that is being added up. Matrices that differ by a factor count as one.
+
+    Attributes:
+        matrices: The distinct matrices, whose places in this list are their numbers.
+        coefficients: That of each product of them.
+    """
 
     def __init__(self) -> None:
         self.matrices: list[Numbers] = []
@@ -298,6 +318,7 @@ class _Sum:
             self.add(coefficient, {variable: matrices[number] for variable, number in factors})
 
     def add(self, coefficient: Numbers, by_variable: Mapping[int, Numbers]) -> None:
+        """Add one term, and merge it with an earlier one that has the same matrices."""
         factors = []
         scale: complex = 1
         for variable in sorted(by_variable):
@@ -344,6 +365,7 @@ class _Sum:
 
 
 def _checked_term(number: int, term: Term) -> tuple[Numbers, dict[int, Numbers]]:
+    """The coefficient and the matrices of a user's term. Errors call it by its `number`."""
     if not (isinstance(term, tuple | list) and len(term) == 2 and isinstance(term[1], Mapping)):
         raise ValueError(
             f"Term {number} must be a coefficient and a dictionary from variables to matrices, "
@@ -367,6 +389,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _as_numbers(value: ArrayLike, subject: str) -> Numbers:
+    """A checked NumPy array in double precision, unless the value is traced."""
     if not (isinstance(value, np.ndarray | Number) or is_concrete(value)):
         return jnp.asarray(value)
     array = np.asarray(value)

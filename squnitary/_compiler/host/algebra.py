@@ -13,8 +13,7 @@ from squnitary._compiler.host.canonical import Network, require_tree_network
 from squnitary._compiler.host.matrices import Exact, lq, refold, schmidt, transform, unfold
 from squnitary._compiler.host.tree import Overlap, Tree, Weights, aligned, binary, to_circuit
 from squnitary.bases import Basis, Categorical, Continuous, Discrete, Fourier, Hermite, Legendre
-from squnitary.circuit import Circuit
-from squnitary.circuit.charges import StateCharges
+from squnitary.circuit.ir import Circuit, StateCharges
 
 
 def conditioned(

@@ -24,8 +24,7 @@ from squnitary._compiler.host.forward import log_amplitudes, spliced_rows
 from squnitary._compiler.host.matrices import lq, transform, transform_axes, unfold
 from squnitary._compiler.host.tree import Node, Tree, to_circuit
 from squnitary._compiler.numbers import Scaled, scaled
-from squnitary.circuit import Circuit, Input, Sum
-from squnitary.circuit.ir import outer_sum
+from squnitary.circuit.ir import Circuit, Input, Sum
 from squnitary.circuit.products import KRONECKER, Product, ProductKind
 from squnitary.circuit.square import require_structured
 
@@ -197,17 +196,17 @@ class _Layer(NamedTuple):
         matrix = _multiplied(KRONECKER, self.factors)
         if isinstance(self.units, slice):
             return matrix
-        return matrix.map(lambda array: array[np.argsort(self.units)])
+        order = np.argsort(self.units)
+        return matrix.map(lambda array: array[order])
 
     def read_by(self, weight: np.ndarray) -> Scaled:
         """The weight times the matrix, one factor at a time."""
         # The factors' exponents move into the columns of the weight, and from there to its rows. A
         # unit that is zero has an arbitrary exponent, which must not count.
-        exponents = reduce(outer_sum, [factor.exponent[:, 0] for factor in self.factors])
+        exponents = reduce(np.add.outer, [factor.exponent[:, 0] for factor in self.factors])
         counts = reduce(np.multiply.outer, [factor.mantissa.any(1) for factor in self.factors])
-        mantissa, exponent, _ = scaled(
-            weight[:, self.units] * counts.ravel(), (), exponents
-        ).shared((1,))
+        block = weight[:, self.units] * counts.ravel()
+        mantissa, exponent, _ = scaled(block, (), exponents.ravel()).shared((1,))
         matrices = [factor.mantissa.T for factor in self.factors]
         tensor = transform_axes([None, *matrices], mantissa.reshape(-1, *counts.shape))
         return scaled(unfold(tensor, 0), (1,), exponent)

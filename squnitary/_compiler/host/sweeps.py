@@ -27,7 +27,7 @@ from squnitary._compiler.host.matrices import lq, refold, schmidt, transform, tr
 from squnitary._compiler.host.tree import Leg, Overlap, Tree, gram, to_circuit
 from squnitary._compiler.lower.channels import CLOSED, IDENTITY, Factors, channel_entries
 from squnitary._compiler.lower.folds import fold
-from squnitary.circuit.sectors import conserving, with_units
+from squnitary.circuit.charges import conserving, with_units
 
 UP, LEFT, RIGHT = AXES = range(3)  # at a leaf, LEFT is the variable and RIGHT has size 1
 # The channel whose block is the identity. What lies above a closed term is the identity.

@@ -6,7 +6,7 @@ variables below. The other axes are the bonds to its children, or at a leaf the 
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Generic, NamedTuple
 
@@ -15,11 +15,10 @@ import numpy as np
 from squnitary._compiler.host.matrices import Tensor, lq, transform, transform_axes, unfold
 from squnitary._compiler.numbers import scaled
 from squnitary.bases import Basis
-from squnitary.circuit import Circuit, Input, Kronecker, Sum
-from squnitary.circuit.charges import StateCharges
-from squnitary.circuit.ir import Layer, outer_sum
-from squnitary.circuit.sectors import with_units
-from squnitary.regions.scopes import describe
+from squnitary.circuit.charges import with_units
+from squnitary.circuit.ir import Circuit, Input, Layer, StateCharges, Sum
+from squnitary.circuit.products import KRONECKER, Kronecker
+from squnitary.regions.text import describe
 
 Weights = dict[int, np.ndarray]  # by layer
 Leg = tuple[int, int]  # one end of a bond: a node, and an axis of its tensor
@@ -91,7 +90,8 @@ class Tree:
         charges: list[np.ndarray] = []
         for tensor, children, variable in self.nodes:
             below = [charges[child] for child in children] or [np.array(self.charges[variable])]
-            charges.append(reduce(outer_sum, below)[np.abs(unfold(tensor, 0)).argmax(1)])
+            of_columns = reduce(partial(KRONECKER.combine, np.add), below)
+            charges.append(of_columns[np.abs(unfold(tensor, 0)).argmax(1)])
         return charges
 
     def without_constants(self) -> "Tree":
