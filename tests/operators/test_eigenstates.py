@@ -162,6 +162,11 @@ def test_bosons_with_a_total_in_a_disordered_trap():
     assert_exact(sq.regions.chain(6), operator, exact, 0, sq.Categorical(4), width=16, total=4)
 
 
+def test_a_variable_that_no_term_reaches_may_be_the_largest():
+    bases = [BINARY, sq.Legendre(40), BINARY]
+    assert_exact(sq.regions.chain(3), pauli("X0 X2") + pauli("Z0"), -np.sqrt(2), 0, bases, width=2)
+
+
 def test_a_start_that_is_another_eigenstate_is_left_and_degenerate_levels_are_all_found():
     ferromagnet = -sum(pauli(f"Z{i} Z{i + 1}") for i in range(7))
     model = sq.compile(sq.regions.chain(8), BINARY, width=4, dtype="float64")

@@ -70,7 +70,7 @@ class Problem:
         bound: No eigenvalue is larger in size.
         spread: About the energy's standard deviation in a random state.
         penalty: What a fidelity of 1 with one of the others costs. It exceeds any gap.
-        strongest: By variable, the number of its matrix in the largest term that it is in.
+        strongest: By variable, its matrix in the largest term that it is in.
     """
 
     def __init__(
@@ -83,20 +83,20 @@ class Problem:
     ) -> None:
         self.tree = tree
         self.others = others
-        # The channels of a variable are the matrices, after the identity.
-        self.matrices = np.concatenate([np.eye(matrices.shape[1])[None], matrices])
+        self.matrices = matrices
         norms = np.linalg.norm(matrices, 2, axis=(1, 2))
         sizes = np.abs(coefficients[-len(terms) :])
         sizes *= [bool(term) * norms[[number for _, number in term]].prod() for term in terms]
         self.bound = float(sizes.sum()) or 1.0
         self.spread = float(np.linalg.norm(sizes)) or 1.0
         self.penalty = 3 * self.bound
-        self.strongest = {v: number + 1 for i in sizes.argsort() for v, number in terms[i]}
+        self.strongest = {v: matrices[number] for i in sizes.argsort() for v, number in terms[i]}
         self.products: dict[Leg, list[Product]] = {}
         values = coefficients.tolist()
         by_node = channel_entries(fold(to_circuit(tree)[0]), terms).values()
         for index, (node, [listed]) in enumerate(zip(tree.nodes, by_node, strict=True)):
             entries = defaultdict(int)
+            # The channels of a variable are the identity and then the matrices.
             for result, left, right, coefficient in listed:
                 entries[result, left + (not node.children), right] += values[coefficient]
             entries[IDENTITY, IDENTITY, IDENTITY] = 1
@@ -139,7 +139,7 @@ def _hot_state(problem: Problem, rng: np.random.Generator) -> Tree:
         if not children:
             size = weight.shape[1]
             # The values to treat alike are the eigenstates of the variable's strongest coupling.
-            matrix = problem.matrices[problem.strongest.get(variable, IDENTITY), :size, :size]
+            matrix = problem.strongest.get(variable, np.eye(size))[:size, :size]
             _, eigenstates = np.linalg.eigh(np.real((matrix + matrix.T) * (weight.T @ weight)))
             weight *= eigenstates @ (rng.choice([-1, 1], size) * rng.uniform(0.8, 1.2, size))
         tensors.append(weight)
@@ -302,7 +302,7 @@ class Sweeper:
             factors = np.random.default_rng(0).integers(2**62, size=states.shape[1])
             self._charges[index, LEFT] = states @ factors
             self._charges[index, RIGHT] = np.zeros(1, np.int64)
-            self._blocks[index, LEFT] = dict(enumerate(matrices[:, :size, :size]))
+            self._blocks[index, LEFT] = dict(enumerate([np.eye(size), *matrices[:, :size, :size]]))
             self._blocks[index, RIGHT] = {IDENTITY: np.eye(1)}
         for axis, child in enumerate(children, LEFT):
             units = unfold(self._tensors[child], UP)
