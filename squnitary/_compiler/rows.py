@@ -8,6 +8,7 @@ An array in a CPU's memory is cut and padded by NumPy, which neither copies nor 
 on an accelerator stays there. Traced rows, and rows on several devices, go in one call.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -135,7 +136,12 @@ def can_run_in_pieces(arguments: tuple[Tree, Tree]) -> bool:
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
     if any(len(array.devices()) > 1 for array in arrays):
         return False
-    return is_concrete(_zero())  # inside someone's `jit`, even a constant is traced
+    return not is_inside_jit()
+
+
+def is_inside_jit() -> bool:
+    """Whether a caller's `jit` is tracing, in which even an operation on constants is traced."""
+    return not is_concrete(_zero())
 
 
 @jax.jit
@@ -145,7 +151,7 @@ def _zero() -> jax.Array:
 
 def _most_rows(per_row: Tree) -> int:
     """Of a piece: a power of two."""
-    values = max(int(np.prod(array.shape[1:])) for array in jax.tree.leaves(per_row))
+    values = max(math.prod(array.shape[1:]) for array in jax.tree.leaves(per_row))
     return min(max(1 << (PIECE_VALUES // max(values, 1)).bit_length() >> 1, 256), MAX_PIECE_ROWS)
 
 

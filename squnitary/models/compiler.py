@@ -9,17 +9,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from squnitary import _planar
-from squnitary._compiler.lower.layout import layout_of
-from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.lower.layout import layout_of, within_sectors
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries.plans import plan
 from squnitary._compiler.rows import is_concrete
 from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, check_orthonormal
 from squnitary.circuit.build import build
-from squnitary.circuit.charges import state_charges
+from squnitary.circuit.charges import conserving, state_charges
 from squnitary.circuit.ir import Circuit
-from squnitary.circuit.sectors import conserving
 from squnitary.layers import SumKind
 from squnitary.models.model import Model
 from squnitary.models.soundness import require_sound, weight_dtype

@@ -3,8 +3,10 @@
 import abc
 import copy
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from operator import index
+from types import ModuleType
 from typing import Self
 
 import equinox as eqx
@@ -18,7 +20,7 @@ from squnitary._checks import require_integer
 from squnitary._compiler import rows as batcher
 from squnitary._compiler.numbers import namespace
 from squnitary._compiler.queries import drift, leave_one_out, likelihood, mode, posterior, sampling
-from squnitary._compiler.queries.components import Components
+from squnitary._compiler.queries.components import Components, most_rows
 from squnitary._compiler.queries.request import Request, domains, forks
 from squnitary._compiler.rows import Query, by_rows, is_concrete, is_on_host
 from squnitary._jax import Tree
@@ -37,10 +39,11 @@ from squnitary.models.posterior import Posterior
 from squnitary.models.protocol import Trainable
 from squnitary.operators.operator import Operator
 
-# The work of some queries, as multiples of one pass up the circuit. It decides the size of a piece.
-_UP_AND_DOWN = 4
+# The work of some queries, as `most_rows` takes it. It decides the size of a piece.
+_SLOPES = 3
 _WALK = 6
 _ASCENT = 100
+_DOWN = 3
 _TYPICAL_ROWS = 16  # whose holes stand for those of a whole batch
 
 
@@ -74,6 +77,10 @@ class Distribution(Trainable):
     @abc.abstractmethod
     def _components(self) -> Components:
         """The circuits and weights, as the compiler's queries take them."""
+
+    @abc.abstractmethod
+    def _within_sectors(self) -> Self:
+        """With zeros in the weights themselves where charges are read as such."""
 
     @abc.abstractmethod
     def _conditioned(self, values: np.ndarray) -> Self:
@@ -255,7 +262,7 @@ class Distribution(Trainable):
                 forks(circuit).require_answerable_when_left_out(np.asarray(request.missing))
         ratios = partial(leave_one_out.leave_one_out, may_have_holes=may_have_holes)
         components = self._projected()
-        most = components.most_rows(_UP_AND_DOWN, may_have_holes)
+        most = most_rows(components, _SLOPES, may_have_holes, _DOWN)
         return finish(by_rows(ratios, components, request, most), x)
 
     @query
@@ -280,8 +287,7 @@ class Distribution(Trainable):
         if not is_symbolic_dim(n) and index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
         components = self._without_gradient("sample", self._projected())
-        most = components.most_rows(_WALK, False)
-        samples = by_rows(sampling.sample, components, _seeds(key, n), most)
+        samples = by_rows(sampling.sample, components, _seeds(key, n), most_rows(components, _WALK))
         xp = namespace(samples)
         if is_concrete(samples) and xp.isnan(samples[:, 0]).any():
             raise ValueError(
@@ -358,11 +364,10 @@ class Distribution(Trainable):
         starts = require_integer("starts", starts)
         request = self._request(x, observed)
         components = self._unbranched()
-        most = components.most_rows(_ASCENT, False)
 
         def climb(key: Array) -> tuple[Array, Array]:
             start = self._complete(key, request), request.missing
-            return by_rows(mode.ascend, components, start, most)
+            return by_rows(mode.ascend, components, start, most_rows(components, _ASCENT))
 
         keys = jax.random.split(jax.random.key(0) if key is None else key, starts)
         best, best_logs = climb(keys[0])
@@ -401,7 +406,7 @@ class Distribution(Trainable):
         """
         request = self._request(x, observed, lower, upper, sets, likelihoods)
         components = _able_to_read(request, self._projected())
-        most = _most_rows(components, request, _UP_AND_DOWN)
+        most = _most_rows(components, request, 1, _DOWN)
         pieces = batcher.in_pieces(posterior.posterior, components, request, most)
         require_possible(batcher.join_rows([piece.log_evidence for piece in pieces]))
         return Posterior(components, request, pieces)
@@ -452,7 +457,7 @@ class Distribution(Trainable):
         Example:
             >>> mean_of_first = model.expectation(sq.Operator([(1, {0: np.diag([0, 1, 2])})])).real
         """
-        return observables.expectation(self._unbranched(), operator)
+        return observables.expectation(self._projected(), operator)
 
     @query
     def reduced_density(self, variables: Iterable[int] | int) -> Array:
@@ -470,7 +475,7 @@ class Distribution(Trainable):
         Example:
             >>> rho = model.reduced_density([0, 1])  # (9, 9)
         """
-        return observables.reduced_density(self._unbranched(), variables)
+        return observables.reduced_density(self._projected(), variables)
 
     def validate(self, x: ArrayLike, observed: ArrayLike | None = None) -> None:
         """Raise a ValueError as `log_marginal` would for these rows, without running it.
@@ -525,7 +530,7 @@ class Distribution(Trainable):
         if not is_concrete(leaves) or not all(isinstance(leaf, Array) for leaf in leaves):
             return drift.settled(self._components)
         if not hasattr(self, "_settled"):
-            with jax.ensure_compile_time_eval():
+            with jax.ensure_compile_time_eval() if batcher.is_inside_jit() else nullcontext():
                 object.__setattr__(self, "_settled", drift.settled(self._components))
         return self._settled
 
@@ -579,18 +584,18 @@ def _able_to_read(request: Request, components: Components) -> Components:
     return components.as_complex() if is_complex else components
 
 
-def _most_rows(components: Components, request: Request, passes: float) -> int | None:
-    """Of a piece. Holes can make a row 20 times as expensive, so large batches are sampled."""
-    if not is_concrete((components, request)) or len(request.x) <= _TYPICAL_ROWS:
+def _most_rows(components: Components, request: Request, passes: int, down: int = 0) -> int | None:
+    """Of a piece. Holes can make a row 70 times as expensive, so some rows' masks are looked at."""
+    if not is_concrete(request) or len(request.x) <= _TYPICAL_ROWS:
         return None
-    worst = components.most_rows(passes, True)
+    worst = most_rows(components, passes, True, down)
     if worst >= len(request.x) or request.restricts or not all(map(is_on_host, request[:2])):
         return worst
     typical = jax.tree.map(lambda a: a[:: -(-len(a) // _TYPICAL_ROWS)], request.pattern)
-    return components.most_rows(passes, typical.missing)
+    return most_rows(components, passes, typical.missing, down)
 
 
-def _seeds(key: Array, count: int) -> sampling.Seeds:
-    xp = jnp if is_symbolic_dim(count) else np
+def _seeds(key: Array, count: ArrayLike) -> sampling.Seeds:
+    xp: ModuleType = jnp if is_symbolic_dim(count) else np
     key_data = batcher.on_host(jax.random.key_data(key))
     return sampling.Seeds(xp.arange(count, dtype=np.uint32), key_data[None])

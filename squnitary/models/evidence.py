@@ -13,6 +13,7 @@ import numpy as np
 
 from squnitary import _planar
 from squnitary._compiler.blocks import count_rows
+from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.numbers import Array, exponent_of, namespace, times_power_of_two
 from squnitary._compiler.queries import request as requests
 from squnitary._compiler.queries.request import Request, domains, missing_and_free
@@ -92,27 +93,35 @@ def with_exact_widths(circuit: Circuit, dtype: np.dtype, request: Request) -> Re
     Such an interval is rounded here, and the ratio of its two widths joins the row's factor. The
     density is all but constant over the distance that an end moves.
     """
-    low, high, states = domains(circuit)
-    bounds = request.lower, request.upper
-    if request.lower is None or states.all() or not all(map(is_on_host, bounds)):
-        return request
+    low, high, states = map(np.array, domains(circuit))  # copies, as in `missing_and_free`
     real = np.finfo(dtype).dtype
-    lower = np.maximum(np.asarray(request.lower, float), low)
-    upper = np.minimum(np.asarray(request.upper, float), high)
-    with np.errstate(all="ignore"):  # of empty and of infinite intervals, which stay as they are
-        start = lower.astype(real)
-        least = np.maximum(np.abs(np.spacing(start)), real.type(_LEAST_WIDTH))
-        stop = np.minimum(np.maximum(upper.astype(real), start + least), high.astype(real))
-        start = np.minimum(start, stop - least)
-        logs = np.log((upper - lower) / (stop.astype(float) - start))
-    is_thin = np.isfinite(logs) & (np.abs(logs) > _NEGLIGIBLE) & (states == 0)
-    if not is_thin.any():
+    xp = namespace(request.lower, request.upper)
+    if request.lower is None or states.all():
         return request
-    missing = request.missing
-    log_factor = namespace(missing).where(missing & is_thin, logs, 0).sum(1)
+    wide = (
+        np.result_type(request.lower.dtype, request.upper.dtype) if xp is jnp else np.dtype(float)
+    )
+    if xp is jnp and (wide.kind != "f" or wide.itemsize <= real.itemsize):  # nothing is rounded
+        return request
+    lower = xp.maximum(request.lower.astype(wide), low)
+    upper = xp.minimum(request.upper.astype(wide), high)
+    is_interval = xp.isfinite(lower) & xp.isfinite(upper) & (lower < upper) & (states == 0)
+    lower = xp.where(is_interval, lower, 0)
+    upper = xp.where(is_interval, upper, 1)
+    with np.errstate(all="ignore"):  # of ends beyond the floats, which stay as they are
+        start = lower.astype(real)
+        least = xp.maximum(abs(start) * np.finfo(real).eps, real.type(_LEAST_WIDTH))
+        stop = xp.minimum(xp.maximum(upper.astype(real), start + least), high.astype(real))
+        start = xp.minimum(start, stop - least)
+        logs = xp.log((upper - lower) / (stop.astype(wide) - start))
+    is_thin = is_interval & xp.isfinite(logs) & (abs(logs) > _NEGLIGIBLE)
+    if xp is np and not is_thin.any():
+        return request
+    is_counted = request.missing & is_thin
+    log_factor = namespace(is_counted).where(is_counted, logs, 0).sum(1)
     return request._replace(
-        lower=np.where(is_thin, start, request.lower),
-        upper=np.where(is_thin, stop, request.upper),
+        lower=xp.where(is_thin, start.astype(wide), request.lower),
+        upper=xp.where(is_thin, stop.astype(wide), request.upper),
         log_factor=log_factor + (0 if request.log_factor is None else request.log_factor),
     )
 
@@ -203,6 +212,12 @@ def _checked_likelihood(circuit: Circuit, variable: int, value: ArrayLike) -> Ar
             f"{subject} is not a positive Hermitian matrix in row {row}. model.expectation takes "
             "other operators."
         )
+    if not is_vector and is_one_hot(basis) and is_concrete(array):
+        # A matrix has one scale. A diagonal one whose range is too wide for that is a vector.
+        diagonal = np.real(array.diagonal(0, 1, 2))
+        is_tiny = (diagonal > 0) & (diagonal < _ROUNDING * diagonal.max(1, keepdims=True))
+        if is_tiny.any() and np.count_nonzero(array) == np.count_nonzero(diagonal):
+            return diagonal
     return array
 
 

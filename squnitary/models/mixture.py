@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from squnitary._compiler.lower.layout import layout_of
-from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.lower.layout import layout_of, within_sectors
 from squnitary._compiler.numbers import Scaled, log_square, log_sum, namespace, scaled
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries import drift, likelihood
@@ -26,7 +25,7 @@ from squnitary.models.arguments import ArrayLike, finish, query, require_precisi
 from squnitary.models.distribution import Distribution
 from squnitary.models.evidence import Likelihoods, Sets
 from squnitary.models.model import LayerWeights, Model, as_layer_arrays, first_few, projected
-from squnitary.models.protocol import CircuitWeights, Trainable, as_vector, by_layer
+from squnitary.models.protocol import CircuitWeights, as_vector, by_layer
 
 Stacks = tuple[Array, ...]
 Probabilities = ArrayLike | None
@@ -146,9 +145,8 @@ class Mixture(Distribution):
             )
         with np.errstate(divide="ignore"):
             logs = np.log(masses)
-        self.amplitudes, self.exponents = _held(
-            _square_roots(logs), self.components.weights[0][0].dtype
-        )
+        dtype = self.components.weights[0][0].dtype
+        self.amplitudes, self.exponents = _held(_square_roots(logs), dtype)
         self.checks_drift = True
 
     @classmethod
@@ -317,15 +315,13 @@ class Mixture(Distribution):
 
     def record(self) -> CircuitWeights:
         """What `sq.save` stores."""
-        circuits, vectors = [], []
+        by_number = {}
         for group, (circuit, numbers) in enumerate(self._groups()):
-            circuits += [circuit] * len(numbers)
-            vectors += list(
-                as_vector(jax.device_get(self.components.by_layer(group)), len(numbers))
-            )
-        order = np.argsort(np.concatenate(self.components.numbers))
-        in_order = [[column[place] for place in order] for column in (circuits, vectors)]
-        return CircuitWeights(*in_order, True, np.asarray(self.amplitudes)[0], self.exponents)
+            vectors = as_vector(jax.device_get(self.components.by_layer(group)), len(numbers))
+            by_number |= {n: (circuit, vector) for n, vector in zip(numbers, vectors, strict=True)}
+        circuits, vectors = zip(*(by_number[n] for n in sorted(by_number)), strict=True)
+        amplitudes = np.asarray(self.amplitudes)[0]
+        return CircuitWeights(circuits, vectors, True, amplitudes, self.exponents)
 
     @classmethod
     def from_record(cls, record: CircuitWeights) -> Self:
@@ -334,7 +330,9 @@ class Mixture(Distribution):
         firsts, weights = [], []
         for circuit, numbers in groups.items():
             vectors = np.stack([record.vectors[number] for number in numbers])
-            firsts.append(Model.from_record(CircuitWeights([circuit], vectors[:1], record.unitary)))
+            firsts.append(
+                Model.from_record(CircuitWeights([circuit], [vectors[0]], record.unitary))
+            )
             weights.append(stacks_of_layers(circuit, by_layer(circuit, vectors), vectors.dtype))
         StackedModels.of(firsts)  # which checks that they fit together
         amplitudes = scaled(record.amplitudes, exponent=np.array(record.exponents or 0))
@@ -345,7 +343,7 @@ class Mixture(Distribution):
 
     def _split(self) -> tuple[Self, Self]:
         """No step changes the exponents, so training raises tiny shares to what floats hold."""
-        return Trainable._split(self._replaced(exponents=None))
+        return super(Mixture, self._replaced(exponents=None))._split()
 
     def unitary_leaves(self) -> list[bool]:
         """For each array, whether its matrices have orthonormal rows."""
@@ -355,12 +353,10 @@ class Mixture(Distribution):
     @property
     def _components(self) -> Components:
         require_precision(self.dtype)
-        groups = [
-            Group(Program(within_sectors(circuit, stacks), circuit, True), tuple(numbers))
-            for stacks, (circuit, numbers) in zip(
-                self.components.weights, self._groups(), strict=True
-            )
-        ]
+        groups = []
+        for stacks, (circuit, numbers) in zip(self.components.weights, self._groups(), strict=True):
+            program = Program(within_sectors(circuit, stacks), circuit, True)
+            groups.append(Group(program, tuple(numbers)))
         return Components(tuple(groups), self.log_probabilities, self.checks_drift)
 
     @property
@@ -379,11 +375,11 @@ def numbers_by_circuit(circuits: Iterable[Circuit]) -> dict[Circuit, list[int]]:
 def stacks_of_layers(circuit: Circuit, weights: LayerWeights, dtype: np.dtype) -> Stacks:
     """A group's stacks, from what `StackedModels.by_layer` gives."""
     layout = layout_of(circuit)
-    joined = [_concatenated(*layout.pieces(stack, weights), axis=1) for stack in layout.stacks]
-    return tuple(
-        array.reshape(-1, *stack.shape[1:]).astype(dtype)
-        for array, stack in zip(joined, layout.stacks, strict=True)
-    )
+    stacks = []
+    for stack in layout.stacks:
+        by_component = _concatenated(*layout.pieces(stack, weights), axis=1)
+        stacks.append(by_component.reshape(-1, *stack.shape[1:]).astype(dtype))
+    return tuple(stacks)
 
 
 def _concatenated(*arrays: Array, axis: int = 0) -> Array:

@@ -15,13 +15,13 @@ from jax.typing import DTypeLike
 from squnitary._checks import require_room
 from squnitary._compiler.factors import Factors
 from squnitary._compiler.host.algebra import conditioned
-from squnitary._compiler.lower.layout import layout_of
+from squnitary._compiler.lower.layout import layout_of, within_sectors
 from squnitary._compiler.lower.plans import Plan
-from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.numbers import namespace
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries import likelihood, plans
 from squnitary._compiler.queries.components import Components, Group
-from squnitary._compiler.rows import is_concrete
+from squnitary._compiler.rows import is_concrete, is_on_host
 from squnitary._jax import Tree
 from squnitary._orthonormal import project
 from squnitary.circuit.ir import Circuit
@@ -85,8 +85,8 @@ class Model(Distribution):
         Example:
             >>> same = sq.Model.from_layer_weights(model.circuit, model.layer_weights())
         """
-        xp = np if is_concrete(dict(weights)) else jnp
         matrices = as_layer_arrays(circuit, weights)
+        xp = namespace(*jax.tree.leaves(matrices))
         stacks = within_sectors(circuit, layout_of(circuit).pack(matrices, xp))
         natural = np.result_type(np.float32, *{stack.dtype for stack in stacks})
         dtype = weight_dtype(circuit, dtype or jax.dtypes.canonicalize_dtype(natural))
@@ -213,13 +213,11 @@ class Model(Distribution):
 
     def _conditioned(self, values: np.ndarray) -> Self:
         dense = self.to_dense()
-        circuit, weights, unitary = conditioned(
-            dense.circuit, dense.layer_weights(), values, self.dtype
-        )
+        weights = dense.layer_weights()
+        circuit, weights, unitary = conditioned(dense.circuit, weights, values, self.dtype)
         return self.from_layer_weights(circuit, weights, unitary=unitary, dtype=self.dtype)
 
     def _within_sectors(self) -> Self:
-        """With zeros in the weights themselves where charges are read as such."""
         return self._replaced(weights=within_sectors(self.circuit, self.weights))
 
     def start_from(self, rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
@@ -279,14 +277,16 @@ def _expanded(program: Program) -> list[Array | None]:
 
 
 def as_layer_arrays(circuit: Circuit, weights: LayerWeights) -> dict[int, Tree]:
-    """Each weight as an array, or as a tuple of them where a sum has a kind."""
-    xp = np if is_concrete(dict(weights)) else jnp
-    return {
-        layer: tuple(map(xp.asarray, weight))
-        if layer in circuit.blocks and isinstance(weight, tuple | list)
-        else xp.asarray(weight)
-        for layer, weight in weights.items()
-    }
+    """Each weight as an array, or as a tuple of them where a sum has a kind.
+
+    They are NumPy's, which compiles nothing, unless one is traced or lies on an accelerator.
+    """
+    xp = np if all(map(is_on_host, jax.tree.leaves(dict(weights)))) else jnp
+    arrays = {}
+    for layer, weight in weights.items():
+        is_several = layer in circuit.blocks and isinstance(weight, tuple | list)
+        arrays[layer] = tuple(map(xp.asarray, weight)) if is_several else xp.asarray(weight)
+    return arrays
 
 
 def first_few(texts: list[str]) -> str:

@@ -17,7 +17,7 @@ from squnitary._compiler.rows import is_concrete
 from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
 from squnitary.operators.operator import Numbers, Operator, require_fit
-from squnitary.regions.scopes import describe
+from squnitary.regions.text import describe
 
 MAX_DENSITY_SIZE = 4096
 MAX_DENSITY_SWEEPS = 1 << 16

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from squnitary._compiler.queries import conditional, inputs
-from squnitary._compiler.queries.components import Components
+from squnitary._compiler import inputs
+from squnitary._compiler.queries import conditional
+from squnitary._compiler.queries.components import Components, most_rows
 from squnitary._compiler.queries.conditional import Block, FromEnvironments, FromMarginals, Known
 from squnitary._compiler.queries.posterior import GroupPosterior, PosteriorRows, all_probs
 from squnitary._compiler.queries.request import Request, domains, forks, missing_and_free
@@ -87,10 +88,10 @@ class Conditional(eqx.Module):
             raise ValueError(f"A quantile must lie between 0 and 1, not {q}.")
         return self._ask_at(Block.quantile, q)
 
-    def _ask(self, method: Callable[..., Array], *arguments: Array) -> Array:
+    def _ask(self, method: Callable[..., Array], *arguments: ArrayLike) -> Array:
         most = None
-        if isinstance(self._density, FromMarginals):
-            most = self._density.components.most_rows(len(self.basis.quadrature()[0]), True)
+        if isinstance(self._density, FromMarginals):  # a marginal for each point
+            most = most_rows(self._density.components, 1, True, len(self.basis.quadrature()[0]))
         rows = self.known, self._per_row, arguments
         return by_rows(partial(conditional.answer, method=method), self._density, rows, most)
 

@@ -63,6 +63,12 @@ def test_a_thin_box_has_its_width_times_the_density(width):
     assert observed == pytest.approx(float(model.log_prob([0.3])), abs=1e-5)
 
 
+def test_traced_bounds_keep_the_digits_that_the_weights_lack(x64):
+    model = sq.compile(sq.regions.chain(1), sq.Legendre(3, 0, 0.7), width=1, dtype="float32")
+    value = jax.jit(lambda width: model.log_box(0.3, 0.3 + width))(1e-10)
+    assert value == pytest.approx(float(model.log_prob([0.3])) + np.log(1e-10), abs=2e-4)
+
+
 @pytest.mark.parametrize("basis", [sq.Legendre(8, 1.7e9, 1.7e9 + 3600), sq.Hermite(3, 1e6, 0.1)])
 def test_a_domain_too_far_from_zero_for_the_precision_is_refused_with_the_remedy(basis):
     model = sq.compile(sq.regions.chain(1), basis, width=1)

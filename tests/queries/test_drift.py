@@ -1,6 +1,7 @@
 """Weights that are no longer unitary give normalised answers, directly and under any trace."""
 
 import copy
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def test_adam_in_a_jitted_step_reaches_the_entropy_of_the_data_and_reports_it():
     teacher = sq.compile(sq.regions.chain(6), sq.Categorical(3), width=2, key=jax.random.key(1))
     x = zoo.states(teacher)
     p = oracle.joint(teacher).ravel()
-    model = sq.compile(sq.regions.chain(6), sq.Categorical(3), width=3)
+    model: Any = sq.compile(sq.regions.chain(6), sq.Categorical(3), width=3)
     optimizer = optax.chain(sq.optim.conjugate(), optax.adam(0.03))
 
     @jax.jit
@@ -124,13 +125,13 @@ def test_assume_unitary_checks_nothing(model):
 
 @pytest.mark.parametrize("dtype", ["complex64", "float32"])
 def test_the_iterates_of_landing_count_as_unitary(dtype):
-    model = sq.compile(sq.regions.chain(300), sq.Categorical(4), width=4, dtype=dtype)
+    model: Any = sq.compile(sq.regions.chain(300), sq.Categorical(4), width=4, dtype=dtype)
     optimizer = sq.landing_pc(0.2)
     state = optimizer.init(model)
     update = jax.jit(optimizer.update)
     for seed in range(20):
         updates, state = update(shaken(model, 1, seed), state, model)
-        model = optax.apply_updates(model, updates)
+        model = jax.tree.map(jnp.add, model, updates)
         assert model._normalised().groups[0].program.unitary
 
 

@@ -7,8 +7,10 @@ import pytest
 import zoo
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import squnitary as sq
 from squnitary._compiler import rows
 from squnitary._compiler.queries import likelihood
+from squnitary.models import arguments, distribution, evidence
 
 
 @pytest.fixture
@@ -82,3 +84,64 @@ def test_a_thousand_batch_sizes_take_few_standard_sizes_and_little_padding():
     sizes = {count: rows.standard_size(count) for count in range(1, 1001)}
     assert len(set(sizes.values())) <= 15
     assert all(count <= size <= max(8 + count, 1.5 * count) for count, size in sizes.items())
+
+
+def test_a_piece_is_small_only_where_its_rows_are_expensive(monkeypatch):
+    """Ctrl-C is noticed between pieces, so none may take long. 100 GFLOP take under a second."""
+    model = sq.compile(sq.regions.balanced_tree(64), sq.Categorical(32), width=32, dtype="float32")
+    rng = np.random.default_rng(0)
+    pieces = []
+
+    def recording(_, part):
+        pieces.append(part.observed)
+        return np.zeros(len(part.x))
+
+    monkeypatch.setattr(likelihood, "log_marginal", recording)
+    model.log_marginal(np.zeros((3000, 64)), rng.random((3000, 64)) < 0.5)
+    assert 20e9 < model.explain("log_marginal", pieces[0]).flops < 100e9
+    pieces.clear()
+    model.log_marginal(np.zeros((1024, 64)), np.arange(64) < 32)
+    assert len(pieces) == 1
+
+
+class _NumPyWithoutTransfers:
+    """NumPy, except that it refuses to read a JAX array of rows or of weights."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def asarray(self, array, *arguments, **options):
+        assert not isinstance(array, jax.Array), f"{array.shape} came to the host"
+        return np.asarray(array, *arguments, **options)
+
+
+@zoo.each("real")
+def test_rows_on_an_accelerator_stay_there_unless_one_is_bad(model, calls, monkeypatch):
+    x, expected = some_marginals(model, 200)
+    x = jax.numpy.asarray(x, np.float32)
+    new = jax.tree.map(jax.numpy.copy, model)
+    with monkeypatch.context() as patch:
+        for module in (rows, arguments, evidence, distribution):  # the CPU poses as an accelerator
+            patch.setattr(module, "is_on_host", lambda array: not isinstance(array, jax.Array))
+        with pytest.raises(ValueError, match="Column 2 holds 7.0 in row 150"):
+            new.log_marginal(x.at[150, 2].set(7))
+        for module in (rows, arguments, evidence, distribution):
+            patch.setattr(module, "np", _NumPyWithoutTransfers())
+        found = new.log_marginal(x)
+        drawn = new.complete(jax.random.key(0), x)
+    assert calls == [96] * 3
+    zoo.assert_close(model, found, expected)
+    np.testing.assert_array_equal(drawn, model.complete(jax.random.key(0), x))
+
+
+def test_one_variables_probabilities_take_memory_linear_in_its_states():
+    states = 20_000
+    model = sq.compile(sq.regions.chain(2), sq.Categorical(states), width=2)
+    conditional = model.posterior([np.nan, 1])[0]
+    compiled = jax.jit(lambda conditional: conditional.probs).lower(conditional).compile()
+    memory = compiled.memory_analysis()
+    assert memory is not None and memory.temp_size_in_bytes < 500 * states
+    x = np.array([[0, 1], [7, 1], [states - 1, 1]])
+    p = abs(oracle.amplitude(model.circuit, model.layer_weights(), x)) ** 2
+    expected = p / np.exp(model.log_marginal([np.nan, 1]))
+    np.testing.assert_allclose(compiled(conditional)[0, x[:, 0]], expected, rtol=1e-3)

@@ -1,6 +1,5 @@
 """A model or a mixture, as queries take it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -9,20 +8,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from squnitary._compiler.evidence import Evidence, Given
-from squnitary._compiler.lower.status import MIXED, status_of
-from squnitary._compiler.numbers import log_sum
+from squnitary._compiler.lower.folds import fold
+from squnitary._compiler.lower.nodes import SumShape
+from squnitary._compiler.lower.status import MIXED, PURE, status_of
+from squnitary._compiler.numbers import Array, log_sum
 from squnitary._compiler.program import Program
 from squnitary._compiler.rows import is_on_host
 from squnitary._jax import Tree
 from squnitary.circuit.ir import Circuit
 
-# Multiply-adds that take about half a second: on two CPU cores, and on an accelerator.
-_CPU_WORK = 2**33
-_ACCELERATOR_WORK = 2**41
-_LEAST_ENTRIES = 64  # a smaller sum takes as long
+# What takes about half a second: on two CPU cores, and on an accelerator.
+_CPU_FLOPS = 2**36
+_DEVICE_FLOPS = 2**45
+_LEAST_FLOPS = 512  # that a node's bookkeeping is worth
 _LEAST_ROWS = 16  # of a piece; fewer take as long
 
 
@@ -82,11 +81,6 @@ class Components(eqx.Module):
         """Of the answers."""
         return self.groups[0].program.real_dtype
 
-    def given(self, evidence: Evidence, free: Array) -> Given:
-        """What an operation reads beside these components' programs."""
-        flag = [self.has_drifted] if "has_drifted" in Given._fields else []  # TEMPORARY
-        return Given(evidence, free, *flag)
-
     def as_free(self) -> "Components":
         """`Group.as_free`, for all groups."""
         return Components(tuple(group.as_free() for group in self.groups), self.log_shares)
@@ -114,35 +108,46 @@ class Components(eqx.Module):
         """log Σᵢ πᵢ exp query(programᵢ), for a query that gives logarithms."""
         return jax.tree.map(log_sum, self.log_terms(query))
 
-    def most_rows(self, passes: float, missing: np.ndarray | bool) -> int:
-        """How many rows take about half a second, as a power of two.
 
-        Args:
-            passes: the query's work, as a multiple of one pass up the circuit.
-            missing: (rows, variables), the holes of some typical rows. False stands for complete
-                rows, and True for the worst case.
-        """
-        is_cpu = is_on_host(self.groups[0].program.stacks[0])
-        budget = (_CPU_WORK if is_cpu else _ACCELERATOR_WORK) / passes
-        work = sum(len(g.numbers) * _row_work(g.program.circuit, missing) for g in self.groups)
-        return max(1 << int(budget / work).bit_length() >> 1, _LEAST_ROWS)
+def most_rows(
+    components: Components, passes: int, missing: np.ndarray | bool = False, down: int = 0
+) -> int:
+    """How many rows of a query take at most about half a second, as a power of two.
 
-
-def _row_work(circuit: Circuit, missing: np.ndarray | bool) -> float:
-    """A sum uses each weight once for a vector, and twice for each of its units for a matrix."""
-    entries, widths = _sum_sizes(circuit)
-    mixed = missing
-    if isinstance(missing, np.ndarray):
-        mixed = (status_of(circuit.scopes, missing.T) == MIXED).mean(1)
-    return float((entries * (1 + 2 * widths * mixed)).sum())
+    Args:
+        components: the model.
+        passes: the work on a complete row, as a multiple of `log_prob`'s.
+        missing: (rows, variables), the holes of some typical rows. True is the worst case.
+        down: the work of the pass back down to the missing variables, as a multiple of that up.
+    """
+    flops = 0
+    for group in components.groups:
+        circuit = group.program.circuit
+        vectors, one_sided, two_sided, operands = _node_flops(circuit)
+        matrices = (1 + down) * two_sided * np.any(missing)
+        if isinstance(missing, np.ndarray):
+            status = status_of(fold(circuit).scopes, missing.T)
+            matrices = np.where((status[operands] == PURE).any(1), one_sided, two_sided)
+            matrices *= (status == MIXED) + down * (status != PURE)
+        flops += len(group.numbers) * (passes * vectors + matrices.sum() / matrices.shape[1])
+    budget = _CPU_FLOPS if is_on_host(components.groups[0].program.stacks[0]) else _DEVICE_FLOPS
+    return max(1 << int(budget / flops).bit_length() >> 1, _LEAST_ROWS)
 
 
 @lru_cache(maxsize=64)
-def _sum_sizes(circuit: Circuit) -> tuple[np.ndarray, np.ndarray]:
-    """For each layer, its weights that a row is multiplied by, and its width."""
-    entries = np.zeros(len(circuit.layers))
-    for layer in circuit.weight_shapes:
-        # An input layer is mostly a lookup.
-        shapes = circuit.stored_shapes(layer) if circuit.layers[layer].inputs else []
-        entries[layer] = max(sum(map(math.prod, shapes)), _LEAST_ENTRIES)
-    return entries, np.array(circuit.widths)
+def _node_flops(circuit: Circuit) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    """The FLOPs of one row.
+
+    Returns:
+        Those of all vectors; those of each node's matrix with one pure operand and with none, both
+        (nodes, 1); and each node's first two operands.
+    """
+    nodes = fold(circuit).nodes
+    flops = np.full((3, len(nodes), 1), _LEAST_FLOPS)
+    operands = np.zeros((len(nodes), 2), int)
+    for number, node in enumerate(nodes):
+        if isinstance(shape := node.shape, SumShape) and node.operands:
+            one_sided = shape.one_sided_flops if shape.gains_from_a_vector else shape.matrix_flops
+            flops[:, number, 0] += shape.vector_flops, one_sided, shape.matrix_flops
+            operands[number] = node.operands[:2]
+    return flops[0].sum(), flops[1], flops[2], operands

@@ -12,14 +12,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from squnitary import _planar
+from squnitary._compiler import inputs
 from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.evidence import Evidence, features, is_state, square_roots, transformed
 from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.numbers import exponent_of, log_mass, log_sum, times_power_of_two
 from squnitary._compiler.quadrature import Grid, cumulative, grid, quantile
-from squnitary._compiler.queries import inputs
 from squnitary._compiler.queries.components import Components
 from squnitary._compiler.queries.likelihood import log_marginal
 from squnitary._compiler.queries.posterior import GroupPosterior
@@ -45,7 +46,7 @@ class FromEnvironments(eqx.Module):
 
     basis: Basis = eqx.field(static=True)
     widths: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # of those layers
-    weights: list[Array]  # their E, one above the other: (components, units, basis size)
+    weights: tuple[Array, ...]  # their E, one above the other: (components, units, basis size)
 
     @property
     def point_size(self) -> int:
@@ -88,7 +89,7 @@ class FromMarginals(eqx.Module):
 
     basis: Basis = eqx.field(static=True)
     components: Components
-    variable: Array  # so that all variables share compilations
+    variable: ArrayLike  # so that all variables share compilations
 
     point_size = 1
 

@@ -9,32 +9,34 @@ first measures WW† − I, in one pass over the weights. Where that is more tha
   intractable. Its answers are those of the nearest unitary weights. Under a trace, far drift gives
   NaN instead, since a loop that has gone so far astray optimises another model than its user holds.
 
-Known weights take that decision in Python, so that only one program is compiled. For traced weights
-it is a `cond`. That must not lie between the weights and their gradient: what a backward pass reads
-would be a result of the `cond`, and XLA would copy the weights to make them one. So a tree's `cond`
-is inside each operation of the back end, which gets a flag. That of a fork changes only the value,
-and leaves the derivative as that of the weights themselves, which differs by about their drift.
+Known weights take that decision in Python, so that only one program is compiled. Traced weights
+take it in the program. A `cond` must not lie between the weights and their gradient: what a
+backward pass reads would be a result of the `cond`, and XLA would copy the weights to make them
+one. So for a tree the back end gets a flag, and decides inside each operation. A fork's `cond`
+changes only the value. The derivative stays that of the weights themselves, which differs by about
+their drift.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import wraps
-from itertools import compress
+from functools import lru_cache, wraps
 from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import ShapeDtypeStruct
+from jax.lax import stop_gradient
 
-from squnitary._compiler.evidence import Given
-from squnitary._compiler.lower.layout import layout_of
-from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.lower.layout import layout_of, within_sectors
+from squnitary._compiler.numbers import Array, namespace
 from squnitary._compiler.primitive import Operation
+from squnitary._compiler.program import BackEnd, Program
 from squnitary._compiler.queries.components import Components, Group
 from squnitary._compiler.rows import by_rows, is_concrete
 from squnitary._jax import Tree, standard_promotion
 from squnitary._orthonormal import project
+from squnitary.circuit.ir import Circuit
 from squnitary.circuit.properties import witnesses
 
 Query = TypeVar("Query", bound=Callable[..., Tree])
@@ -46,10 +48,10 @@ _NORM_ROUNDING = 1000  # in log Z, beside 2 for each matrix, since their errors 
 
 
 class Drift(NamedTuple):
-    """How far a model is from unitary. The axis of length 1 lets it pass as a row's answer."""
+    """How far a model is from unitary, in NumPy if its weights are known."""
 
     has_drifted: Array  # (1,): beyond rounding. Weights that are not finite have
-    of_forks: Array  # (1,): the largest size of WW† − I in a circuit that has a fork
+    of_forks: Array  # the largest size of WW† − I in a circuit that has a fork
 
 
 def settled(components: Components) -> Components:
@@ -70,8 +72,6 @@ def settled(components: Components) -> Components:
 def with_forks_projected(components: Components) -> Components:
     """Finish `settled`, at the price of a copy of the weights of traced circuits with forks."""
     if not components.may_drift:
-        if "has_drifted" not in Given._fields and components.has_drifted is not None:  # TEMPORARY
-            return components.as_free()
         return components
     return _unless_drifted(_trees_as_free(components), components, lambda repaired: repaired)
 
@@ -81,47 +81,71 @@ def normalised(query: Query) -> Query:
 
     @wraps(query)
     def guarded(components: Components, rows: Tree, **options: object) -> Tree:
-        if "has_drifted" in Given._fields or components.has_drifted is None:  # TEMPORARY
-            answer = query(components, rows, **options)
-        else:
-            free = lambda: query(components.as_free(), rows, **options)  # noqa: E731
-            answer = jax.lax.cond(
-                components.has_drifted[0], free, lambda: query(components, rows, **options)
-            )
+        answer = query(components, rows, **options)
         if not components.may_drift:
             return answer
-        constant = jax.lax.stop_gradient(rows)
+        constant = stop_gradient(rows)
         return _unless_drifted(answer, components, lambda c: query(c, constant, **options))
 
     return cast(Query, guarded)
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def _drift(components: Components) -> Drift:
-    # As a query of one row, the measurement finds its way on a mesh like any other.
-    return by_rows(_measured, jax.lax.stop_gradient(components), np.zeros(1))
-
-
-def _excess(stacks: Sequence[Array]) -> Array:
-    """(matrices, 3): three numbers for each matrix of the stacks, which vanish if WW† = I.
+    """The measurement. It reads each weight once, and only 3 numbers a matrix leave the device.
 
     For a fixed vector r, rᵀWW†r̄ is the squared length of rᵀW, which takes one pass over W. With the
     upper half of the rows and the lower half apart, the same pass gives the three forms
     rᵀ(WW† − I)r̄ of the two diagonal blocks and of the block between them. The entries of r are
-    random, so only a coincidence in all three could hide a drift. Each form is divided by |r|², so
-    that the sum of the first two estimates the mean of the diagonal of WW† − I.
+    random, so only a coincidence in all three could hide a drift. Divided by |r|², the first two
+    add up to about the mean of the diagonal of WW† − I.
     """
-    dtype = stacks[0].dtype
-    counts, heights, _ = np.transpose([stack.shape for stack in stacks])
-    # The moduli differ, or rows that grow and rows that shrink alike would cancel.
-    moduli, turns = np.random.default_rng(0).random((heights.max(), 2)).T
+    groups = components.groups if is_concrete(components) else stop_gradient(components.groups)
+    # As the query of a single row, it finds its way on a mesh like any other.
+    by_group = by_rows(_forms, groups, np.zeros(1))
+    by_group = jax.device_get(by_group) if is_concrete(by_group) else by_group
+    xp = namespace(*by_group)
+    epsilon = np.finfo(components.dtype).eps
+    is_near = True
+    of_forks = 0
+    for forms, circuit in zip(by_group, components.circuits, strict=True):
+        of_identity = _forms_of_identity(circuit, components.dtype)
+        excess = (forms - of_identity) / of_identity.sum(1, keepdims=True)
+        largest = abs(excess).max((1, 2, 3))
+        # Each matrix scales ψ by about its mean diagonal, so tiny drifts can add up in log Z.
+        log_norm = abs(excess[..., :2].sum((2, 3))).max(1)
+        is_near &= largest <= ROUNDING * epsilon
+        is_near &= log_norm <= (_NORM_ROUNDING + 2 * len(of_identity)) * epsilon
+        of_forks = xp.maximum(of_forks, largest) if witnesses(circuit) else of_forks
+    return Drift(~is_near, of_forks)
+
+
+@jax.jit
+def _forms(groups: tuple[Group, ...], _: Array) -> list[Array]:
+    """For each group, (1, components, unitary matrices, 3)."""
+
+    def of_program(program: Program) -> Array:
+        pairs = zip(program.stacks, layout_of(program.circuit).stacks, strict=True)
+        stacks = [array[: stack.shape[0]] for array, stack in pairs if stack.is_unitary]
+        return _Forms()(_probe(max(stack.shape[1] for stack in stacks), program.dtype), *stacks)[0]
+
+    return [group.map(of_program)[None] for group in groups]
+
+
+def _probe(length: int, dtype: np.dtype) -> np.ndarray:
+    """The start of r. Its moduli differ, or rows that grow and rows that shrink could cancel."""
+    moduli, turns = np.random.default_rng(0).random((length, 2)).T
     phases = np.exp(2j * np.pi * turns) if dtype.kind == "c" else np.sign(turns - 0.5)
-    probe = ((1 + moduli) * phases).astype(dtype)
-    squares = np.cumulative_sum(abs(probe.astype(complex)) ** 2, include_initial=True)
-    upper, whole = squares[heights // 2], squares[heights]
-    of_identity = np.stack([upper, whole - upper, 0 * whole], 1).repeat(counts, 0)
-    [forms] = _Forms()(probe, *stacks)
-    of_identity = of_identity.astype(forms.dtype)
-    return (forms - of_identity) / of_identity.sum(1, keepdims=True)
+    return ((1 + moduli) * phases).astype(dtype)
+
+
+@lru_cache(maxsize=64)
+def _forms_of_identity(circuit: Circuit, dtype: np.dtype) -> np.ndarray:
+    """(unitary matrices, 3): the squared lengths of the halves of r, and 0."""
+    counts, rows, _ = np.transpose([s.shape for s in layout_of(circuit).stacks if s.is_unitary])
+    sums = np.cumsum([0, *abs(_probe(rows.max(), dtype).astype(complex)) ** 2])
+    forms = np.stack([sums[rows // 2], sums[rows] - sums[rows // 2], 0 * rows], 1)
+    return forms.repeat(counts, 0).astype(np.finfo(dtype).dtype)
 
 
 @dataclass(frozen=True)
@@ -134,8 +158,7 @@ class _Forms(Operation):
         matrices = sum(stack.shape[-3] for stack in stacks)
         return [ShapeDtypeStruct((matrices, 3), np.finfo(probe.dtype).dtype)]
 
-    def portable(self, *arguments: Array) -> list[Array]:
-        probe, *stacks = (a for a in arguments if not isinstance(a, tuple))  # TEMPORARY
+    def portable(self, back_end: BackEnd, probe: Array, *stacks: Array) -> list[Array]:
         forms = []
         for stack in stacks:
             count, rows, columns = stack.shape
@@ -153,22 +176,6 @@ class _Forms(Operation):
         return [jax.ffi.ffi_call("squnitary_probe", result)(*arrays)]
 
 
-@jax.jit
-def _measured(components: Components, _: Array) -> Drift:
-    epsilon = jnp.finfo(components.dtype).eps
-    is_near = jnp.ones(1, bool)
-    of_forks = jnp.zeros(1, components.real_dtype)
-    for group, circuit in zip(components.groups, components.circuits, strict=True):
-        is_unitary = [stack.is_unitary for stack in layout_of(circuit).stacks]
-        excess = jax.vmap(_excess)(list(compress(group.stacked().stacks, is_unitary)))
-        is_near &= (abs(excess) <= ROUNDING * epsilon).all()
-        # Each matrix scales ψ by about its mean diagonal, so tiny drifts can add up in log Z.
-        log_norms = excess[..., :2].sum((1, 2))
-        is_near &= (abs(log_norms) <= (_NORM_ROUNDING + 2 * excess.shape[1]) * epsilon).all()
-        of_forks = jnp.maximum(of_forks, abs(excess).max()) if witnesses(circuit) else of_forks
-    return Drift(~is_near, of_forks)
-
-
 def _trees_as_free(components: Components) -> Components:
     groups = [g if witnesses(g.program.circuit) else g.as_free() for g in components.groups]
     return Components(tuple(groups), components.log_shares)
@@ -180,8 +187,10 @@ def _repaired(components: Components, drift: Drift, limit: float) -> Components:
     if not any(map(witnesses, components.circuits)):
         return components
     groups = [_projected(g) if witnesses(g.program.circuit) else g for g in components.groups]
-    is_near = drift.of_forks <= limit
-    return Components(tuple(groups), jnp.where(is_near, components.log_shares, jnp.nan))
+    xp = namespace(drift.of_forks, components.log_shares)
+    return Components(
+        tuple(groups), xp.where(drift.of_forks <= limit, components.log_shares, np.nan)
+    )
 
 
 @jax.jit
@@ -196,7 +205,7 @@ def _projected(group: Group) -> Group:
 def _unless_drifted(answer: Tree, components: Components, of: Callable[[Components], Tree]) -> Tree:
     """`answer`, or else `of` the repaired components. Either has the derivative of `answer`."""
     drift = _drift(components)
-    constant, components = jax.lax.stop_gradient((answer, components))
+    constant, components = stop_gradient((answer, components))
     has_drifted = _anywhere(drift.has_drifted)
     value = jax.lax.cond(
         has_drifted, lambda: of(_repaired(components, drift, FAR)), lambda: constant

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from squnitary import _planar
-from squnitary._compiler import backend
+from squnitary._compiler import backend, inputs
 from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.evidence import Given
 from squnitary._compiler.numbers import log_mass, log_square
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries import inputs
 from squnitary._compiler.queries.components import Components
 from squnitary._compiler.queries.likelihood import relative_log_norm
 from squnitary._compiler.queries.request import Request, forks, to_given

@@ -16,13 +16,12 @@ import numpy as np
 from jax import Array
 
 from squnitary import _planar
-from squnitary._compiler import backend
+from squnitary._compiler import backend, inputs
 from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.evidence import Evidence, Given, features
 from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.numbers import log_mass, log_square, log_sum
 from squnitary._compiler.program import Slopes
-from squnitary._compiler.queries import inputs
 from squnitary._compiler.queries.components import Components, Group
 from squnitary._compiler.queries.likelihood import relative_log_norm
 from squnitary._jax import varying_like

@@ -13,11 +13,10 @@ import numpy as np
 from jax import Array
 
 from squnitary import _planar
-from squnitary._compiler import backend
+from squnitary._compiler import backend, inputs
 from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.numbers import log_mass, log_sum, namespace
-from squnitary._compiler.queries import inputs
 from squnitary._compiler.queries.components import Components, Group
 from squnitary._compiler.queries.request import Request, domains, to_given
 

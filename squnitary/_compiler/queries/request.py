@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from squnitary._compiler.evidence import Evidence, Given
-from squnitary._compiler.numbers import Array, log_mass, namespace, times_power_of_two
+from squnitary._compiler.numbers import Array, log_mass, namespace
 from squnitary._compiler.queries.components import Components
 from squnitary.bases import Continuous, Discrete
 from squnitary.circuit.ir import Circuit
@@ -132,14 +132,13 @@ def to_given(components: Components, request: Request) -> tuple[Given, Array]:
     fields = request._asdict() | {"values": jnp.where(missing, jnp.nan, request.x)}
     if request.lower is not None:
         fields["lower"], fields["upper"] = jnp.broadcast_arrays(request.lower, request.upper)
-    if request.allowed is not None:  # TEMPORARY
-        fields["allowed"] = times_power_of_two(request.allowed, request.allowed_exponents)
     evidence = {}
     for name in Evidence._fields:
         if fields.get(name) is not None:
             dtype = np.int32 if name.endswith(("_at", "_exponents")) else components.real_dtype
             evidence[name] = jnp.moveaxis(fields[name].astype(dtype), 0, -1)
-    return components.given(Evidence(**evidence), free.T), valid_rows(components.circuits, request)
+    given = Given(Evidence(**evidence), free.T, components.has_drifted)
+    return given, valid_rows(components.circuits, request)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -159,7 +158,8 @@ def missing_and_free(circuit: Circuit, request: Request) -> tuple[Array, Array]:
     """Which variables are missing, and which of those are integrated out in full."""
     free = missing = request.missing
     if request.lower is not None:
-        low, high, _ = domains(circuit)
+        # A copy, since JAX remembers how it rounded an array, even once 64-bit mode has changed.
+        low, high = np.array(domains(circuit)[:2])
         free = free & (request.lower <= low) & (request.upper >= high)
     for places in (request.allowed_at, request.operators_at):
         free = free if places is None else free & (places == 0)

@@ -41,7 +41,7 @@ def sample(components: Components, seeds: Seeds) -> Array:
 
     def block(numbers: Array) -> Array:
         values = jnp.full((variables, numbers.shape[0]), jnp.nan, components.real_dtype)
-        given = components.given(Evidence(values), jnp.ones((variables, 1), bool))
+        given = Given(Evidence(values), jnp.ones((variables, 1), bool), components.has_drifted)
         part = seeds._replace(numbers=numbers)
         drawn, log_norm = _draw(components, given, logs[:, None], part, unconditional=True)
         return jnp.where(jnp.isfinite(log_norm + logs.max())[:, None], drawn, jnp.nan)
