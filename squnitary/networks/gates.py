@@ -5,6 +5,8 @@ to those of its children's bonds. A bond is never wider than the states below it
 region's own qubits.
 """
 
+from contextlib import suppress
+from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from qiskit import QuantumCircuit
 
 MAX_GATE_QUBITS = 12
+_ATTEMPTS = 5  # to decompose one gate
 _CNOT = np.eye(4)[[0, 1, 3, 2]]
 
 
@@ -36,7 +39,10 @@ class _Isometry(NamedTuple):
     def completed(self, size: int) -> np.ndarray:
         """With more orthonormal columns, up to `size`."""
         others = scipy.linalg.null_space(self.columns.conj().T)
-        return np.hstack([self.columns, others])[:, :size]
+        unitary = np.hstack([self.columns, others])
+        if others.size:  # a real gate on two qubits takes a third CNOT if its determinant is −1
+            unitary[:, -1] /= np.linalg.det(unitary)
+        return unitary[:, :size]
 
 
 def to_gates(model: Model) -> list[tuple[np.ndarray, tuple[int, ...]]]:
@@ -73,13 +79,13 @@ def to_qiskit(model: Model) -> "QuantumCircuit":
 
     Raises:
         ImportError: Qiskit is not installed.
+        ValueError: Qiskit gives no exact decomposition of a gate.
 
     Example:
         >>> text = qiskit.qasm3.dumps(sq.networks.to_qiskit(model))
     """
     try:
-        from qiskit import QuantumCircuit, transpile
-        from qiskit.circuit.library import Isometry
+        from qiskit import QuantumCircuit
     except ImportError as error:
         raise ImportError("to_qiskit needs Qiskit: pip install 'squnitary[qiskit]'") from error
     isometries = _isometries(model)
@@ -91,16 +97,40 @@ def to_qiskit(model: Model) -> "QuantumCircuit":
         elif len(qubits) <= 2 and gate.inputs:
             circuit.unitary(gate.completed(len(gate.columns)), qubits)
         else:
-            piece = QuantumCircuit(len(qubits), name="prepare")
-            if len(qubits) - len(gate.inputs) >= 2:
-                piece.append(Isometry(gate.completed(2 ** len(gate.inputs)), 0, 0), piece.qubits)
-            else:
-                piece.unitary(gate.completed(len(gate.columns)), piece.qubits)
-            # Qiskit's `Isometry` is no `Gate`, so it cannot be controlled or written as OpenQASM.
-            # A large unitary falls back on one where its own decomposition is inexact.
-            piece = transpile(piece.decompose(), basis_gates=["u", "cx"], optimization_level=0)
-            circuit.append(piece.to_gate(), qubits)
+            circuit.append(_decomposed(gate).to_gate(), qubits)
     return circuit
+
+
+def _decomposed(gate: _Isometry) -> "QuantumCircuit":
+    """The isometry as `u` and `cx`, since Qiskit's own `Isometry` is an instruction but no gate.
+
+    Qiskit's decompositions fail, some of them silently, on the near zeros and equal angles of a
+    symmetric state. So each qubit is given a random rotation first, which costs no CNOT to undo.
+    The result is then tried on a random input.
+    """
+    from qiskit import QuantumCircuit, transpile
+    from qiskit.circuit.library import Isometry
+    from qiskit.quantum_info import Statevector, random_statevector, random_unitary
+
+    count = len(gate.qubits)
+    rng = np.random.default_rng(0)
+    probe = random_statevector(2**count, rng).data[: gate.columns.shape[1]]
+    for _ in range(_ATTEMPTS):
+        rotations = [random_unitary(2, rng).data for _ in range(count)]
+        rotated = gate._replace(columns=reduce(np.kron, rotations).conj().T @ gate.columns)
+        piece = QuantumCircuit(count, name="prepare")
+        if count - len(gate.inputs) >= 2:
+            piece.append(Isometry(rotated.completed(2 ** len(gate.inputs)), 0, 0), piece.qubits)
+        else:
+            piece.unitary(rotated.completed(2**count), piece.qubits)
+        for rotation, qubit in zip(rotations, reversed(piece.qubits), strict=True):
+            piece.unitary(rotation, qubit)
+        with suppress(ValueError):  # "Input matrix is not unitary", of one that it made itself
+            piece = transpile(piece.decompose(), basis_gates=["u", "cx"], optimization_level=0)
+            found = Statevector(np.pad(probe, (0, 2**count - len(probe)))).evolve(piece).data
+            if np.allclose(found, gate.columns @ probe, atol=1e-6):
+                return piece
+    raise ValueError(f"Qiskit cannot decompose the gate on qubits {gate.qubits}. Use to_gates.")
 
 
 def _isometries(model: Model) -> list[_Isometry]:

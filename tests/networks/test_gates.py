@@ -75,13 +75,22 @@ def test_qiskit_can_nest_control_and_write_the_circuit():
     np.testing.assert_allclose(Statevector(outer).reverse_qargs().data, expected, atol=1e-7)
 
 
-def test_openqasm_takes_the_degenerate_gates_of_a_symmetric_state():
+@pytest.mark.parametrize(("axes", "field", "width"), [("XYZ", 0, 4), ("Z", 1, 4), ("Z", 1, 8)])
+def test_the_degenerate_gates_of_a_symmetric_state_are_decomposed_exactly(axes, field, width):
     from qiskit import qasm3
+    from qiskit.quantum_info import Statevector
 
-    terms = (sq.operators.spin(f"{axis}{i} {axis}{i + 1}") for axis in "XYZ" for i in range(11))
-    model = sq.compile(sq.regions.balanced_tree(12), sq.Categorical(2), width=4, dtype="float32")
-    circuit = sq.networks.to_qiskit(sq.minimize(model, sum(terms), progress=False)[0])
+    pauli = sq.operators.pauli
+    operator = sum(pauli(f"{axis}{i} {axis}{i + 1}") for axis in axes for i in range(11))
+    operator += field * sum(pauli(f"X{i}") for i in range(12))
+    start = sq.compile(
+        sq.regions.balanced_tree(12), sq.Categorical(2), width=width, dtype="float64"
+    )
+    model, _ = sq.minimize(start, operator, progress=False)
+    circuit = sq.networks.to_qiskit(model)
     assert "isometry" not in qasm3.dumps(circuit)
+    found = Statevector(circuit).reverse_qargs().data
+    np.testing.assert_allclose(found, state(model).ravel(), atol=1e-7)
 
 
 def test_a_gate_on_too_many_qubits_is_refused():

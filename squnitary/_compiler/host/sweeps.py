@@ -45,9 +45,9 @@ _LARGE_TENSOR = 4096  # entries, above which arithmetic costs more than Python d
 # In cooling, each sweep adds a multiple of the last one's time. The unit is one variable's energy.
 _FIRST_TIME = 0.125
 _TIME_GROWTH = 3
-_COLD = (
-    1e-7  # a sweep that gains less ends it. Terms 10⁴ times weaker than the rest still gain more
-)
+# Cooling ends when a sweep gains less than this for each variable. Terms that are a thousand times
+# weaker than the rest, and so still hot when those have frozen, gain more.
+_COLD = 1e-7
 _MAX_COOLING_SWEEPS = 14
 _MAX_SECTORS = 64  # on one bond of the hot state
 _MAX_VARIANCE_NUMBERS = 1 << 27  # in what the variance keeps of one node
@@ -111,7 +111,7 @@ def cooled(problem: Problem, width: int, rng: np.random.Generator) -> Tree:
     for number in range(_MAX_COOLING_SWEEPS):
         before = sweeper.objective()
         sweeper.sweep(expands=True, time=_FIRST_TIME * _TIME_GROWTH**number / scale)
-        if number > 2 and before - sweeper.objective() < _COLD * scale:
+        if number > 2 and before - sweeper.objective() < _COLD * scale * len(tree.bases):
             break
     # Levels that are still mixed are close together, and Lanczos's method tells them apart.
     sweeper.sweep(expands=True)
