@@ -75,11 +75,11 @@ def completed(schema, holed, rng, given=None):
     with mock.patch.object(inquiry, "complete", complete):
         if given:
             row = read_given(schema, given)
-            values, _ = drawing.sample(schema, None, row, len(holed), 0, schema.modelled)
+            values, _ = drawing.Drawer(schema, None).sample(row, len(holed), 0, schema.modelled)
         else:
             rows = drawing.as_given(schema, schema.read(holed))
             seeds = rng.integers(2**64, size=len(holed), dtype=np.uint64)
-            values = drawing.completions(schema, None, rows, seeds)
+            values = drawing.Drawer(schema, None).completions(rows, seeds)
     return pd.DataFrame(values)[holed.columns]
 
 

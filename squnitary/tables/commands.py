@@ -19,8 +19,7 @@ from squnitary.tables.columns.names import require_column, with_names
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.columns.parsing import Options, Parsed, literal_columns, parse
 from squnitary.tables.files.reading import Sheet, read_sheet
-from squnitary.tables.files.results import Result, with_mark, write_results
-from squnitary.tables.files.writing import write_table, write_text
+from squnitary.tables.files.writing import Result, with_mark, write_results, write_table, write_text
 from squnitary.tables.notes import MAX_CELLS, TableWarning, note
 from squnitary.tables.rules.schema import Schema
 
@@ -45,10 +44,11 @@ def fit(arguments: Namespace) -> None:
     """Learn a table, and write its model."""
     types = dict(_split_assignment(text, "--type", []) for text in arguments.type)
     options = _reading_options(arguments, None)
-    sheet = read_sheet(arguments.table, options, literal_columns(types, arguments.drop))
+    literal = literal_columns(types, arguments.drop)
+    sheet = read_sheet(arguments.table, options, literal=literal)
     table = Parsed(sheet.values, sheet.styles)
     if sheet.arrow is not None:
-        table = parse(sheet.values, options, literal=literal_columns(types, arguments.drop))
+        table = parse(sheet.values, options, literal=literal)
     names = list(sheet.cells.columns)
     bounds = _bounds(arguments.bounds, names)
     at_most = [_split_assignment(text, "--at-most", names) for text in arguments.at_most]
@@ -56,20 +56,10 @@ def fit(arguments: Namespace) -> None:
         from squnitary.tables.model.learning import fit_table
 
         arguments.prepare_jax()
-        model = fit_table(
-            table,
-            types=types,
-            drop=arguments.drop,
-            bounds=bounds,
-            at_most=at_most,
-            rules=arguments.rule,
-            find_rules=arguments.find_rules,
-            width=arguments.width,
-            components=arguments.components,
-            epochs=arguments.epochs,
-            seed=arguments.seed,
-            progress=not arguments.quiet,
-        )
+        plain = ("drop", "find_rules", "width", "components", "epochs")
+        chosen = {name: getattr(arguments, name) for name in plain}
+        chosen |= {"types": types, "bounds": bounds, "at_most": at_most, "rules": arguments.rule}
+        model = fit_table(table, random_state=arguments.seed, verbose=not arguments.quiet, **chosen)
         dataclasses.replace(model, missing=options.missing).save(temporary)
 
 
@@ -121,10 +111,9 @@ def sample(arguments: Namespace) -> None:
     given = _conditions(model, arguments.given)
     drawn = model.sample(arguments.rows, given, arguments.seed)
     if arguments.report:
-        enough = (
-            drawn if len(drawn) >= REPORT_ROWS else model.sample(REPORT_ROWS, given, arguments.seed)
+        _write_report(
+            arguments, model, model.sample(max(len(drawn), REPORT_ROWS), given, arguments.seed)
         )
-        _write_report(arguments, model, enough)
     elif arguments.real:
         raise ValueError("--real names the rows that --report shows. Add --report PAGE.html.")
     styles = {name: with_mark(style, ".") for name, style in model.styles.items()}
@@ -165,10 +154,9 @@ def _write_report(arguments: Namespace, model: "TableModel", drawn: pd.DataFrame
     title = f"{len(drawn):,} rows drawn from {Path(arguments.model).name}"
     if arguments.given:
         title += f" given {', '.join(arguments.given)}, beside all the real rows"
+    counts = tally(model.columns, drawn, real)
     with replacing(arguments.report) as temporary:
-        report.write_report(
-            temporary, model.columns, real, tally(model.columns, drawn, real), title
-        )
+        report.write_report(temporary, model.columns, real, counts, title)
 
 
 def _load_model(arguments: Namespace) -> "TableModel":
@@ -186,31 +174,21 @@ def _read_table(arguments: Namespace, model: "TableModel", path: str) -> tuple[S
 
 
 def _reading_options(arguments: Namespace, missing: tuple[str, ...] | None) -> Options:
-    return Options(
-        arguments.encoding,
-        arguments.header_row,
-        arguments.decimal,
-        arguments.date_format,
-        tuple(arguments.missing) or missing,
-    )
+    flags = (arguments.encoding, arguments.header_row, arguments.decimal, arguments.date_format)
+    return Options(*flags, tuple(arguments.missing) or missing)
 
 
 def _require_separate_output(arguments: Namespace) -> None:
     """A model must not replace its table, nor a table its model, nor a report any other file."""
     paths = vars(arguments)
     source = "model" if "model" in paths else "table"
-    pairs = [
-        ("output", source),
-        ("output", "real"),
-        *(("report", other) for other in ("model", "real", "output")),
-    ]
-    for written, kept in pairs:
-        if (
-            paths.get(written)
-            and paths.get(kept)
-            and _is_same_file(Path(paths[written]), Path(paths[kept]))
-        ):
-            raise ValueError(f"The {written} would overwrite {paths[kept]}. Choose another name.")
+    for written, kept in {
+        "output": (source, "real"),
+        "report": ("model", "real", "output"),
+    }.items():
+        for other in filter(None, map(paths.get, kept)) if paths.get(written) else ():
+            if _is_same_file(Path(paths[written]), Path(other)):
+                raise ValueError(f"The {written} would overwrite {other}. Choose another name.")
 
 
 def _is_same_file(first: Path, second: Path) -> bool:

@@ -1,46 +1,27 @@
 """The scikit-learn interface."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 from sklearn import get_config
-from sklearn.base import (
-    BaseEstimator,
-    DensityMixin,
-    OneToOneFeatureMixin,
-    TransformerMixin,
-)
+from sklearn.base import BaseEstimator, DensityMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.names import with_names, with_text_names
 from squnitary.tables.files.parquet import as_library, as_pandas, filled_frame, in_columns, is_frame
-from squnitary.tables.model.learning import fit_table
+from squnitary.tables.model.learning import TableOptions, fit_table
 from squnitary.tables.model.table import TableModel
 
 _EMPTY = -9999.0  # stands in for the cells of a column that was empty in training
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
-class _TableEstimator(BaseEstimator):
+class _TableEstimator(TableOptions, BaseEstimator):
     """The options and the fitting that all the estimators have."""
-
-    width: int | None = None
-    components: int | None = None
-    epochs: int | None = None
-    types: Mapping[Any, str] | None = None
-    drop: Collection[Any] = ()
-    bounds: Mapping[Any, tuple[Any, Any]] | None = None
-    at_most: Collection[tuple[Any, Any]] = ()
-    rules: Collection[str] = ()
-    find_rules: bool = True
-    random_state: Any = 0
-    verbose: bool = False
 
     _default_components: ClassVar[int | None] = None  # which leaves them to the search
 
@@ -58,21 +39,12 @@ class _TableEstimator(BaseEstimator):
         """
         frame = self._as_frame(X, fitting=True)
         self._names = list(frame.columns)
-        self.model_: TableModel = fit_table(
-            frame,
-            validation=None if validation is None else self._as_frame(validation),
-            types={str(name): kind for name, kind in (self.types or {}).items()},
-            drop=[self.drop] if isinstance(self.drop, str) else [str(name) for name in self.drop],
-            bounds={str(name): ends for name, ends in (self.bounds or {}).items()},
-            at_most=[_as_text_pair(pair) for pair in self.at_most],
-            rules=[self.rules] if isinstance(self.rules, str) else self.rules,
-            find_rules=self.find_rules,
-            width=self.width,
-            components=self._default_components if self.components is None else self.components,
-            epochs=self.epochs,
-            seed=_seed(self.random_state),
-            progress=self.verbose,
-        )
+        options = {field.name: getattr(self, field.name) for field in fields(TableOptions)}
+        options["random_state"] = _seed(self.random_state)
+        if self.components is None:
+            options["components"] = self._default_components
+        held_out = None if validation is None else self._as_frame(validation)
+        self.model_: TableModel = fit_table(frame, held_out, **options)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -198,12 +170,13 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         """
         check_is_fitted(self)
         if not is_frame(X):
-            return self._filled(X, False).to_numpy()
+            return self._filled(X, None).to_numpy()
         if hasattr(self, "feature_names_in_"):
             # Later steps of a pipeline go by position.
             needed = [c.name for c in self.model_._schema.modelled.values() if c.kind != "constant"]
             X = in_columns(X, self._names, [*needed, *self.model_._schema.blanks])
-        result = filled_frame(X, partial(self._filled, has_index=isinstance(X, pd.DataFrame)))
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        result = filled_frame(X, lambda values: self._filled(values, index))
         # scikit-learn would convert another library's frame by way of one array of objects.
         output = getattr(self, "_sklearn_output_config", {}).get("transform")
         output = output or get_config()["transform_output"]
@@ -215,12 +188,10 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, _TableEstimator):
         frame = self._as_frame(X)
         return self.model_.intervals(frame, level)
 
-    def _filled(self, X: Any, has_index: bool) -> pd.DataFrame:
+    def _filled(self, X: Any, index: pd.Index | None) -> pd.DataFrame:
         frame = self._as_frame(X)
         model = self.model_
-        result = model._filled(
-            frame, self.method, _seed(self.random_state), has_index, self._labels
-        )
+        result = model._filled(frame, self.method, _seed(self.random_state), index, self._labels)
         stand_ins = {column.name: _EMPTY for column in model.columns if column.kind == "empty"}
         stand_ins |= {name: model._schema.modelled[name].stand_in for name in model._schema.blanks}
         for name in stand_ins.keys() & set(result.columns):
@@ -247,8 +218,3 @@ def _with_stand_in(cells: pd.Series, stand_in: float | None) -> pd.Series:
 def _without_nullable_type(cells: pd.Series) -> pd.Series:
     """pandas' NA would turn a whole array into objects."""
     return cells.astype(float) if cells.dtype.kind in "ib" and cells.hasnans else cells
-
-
-def _as_text_pair(pair: Any) -> Any:
-    """Positions as names. Anything but a pair is left for the check that names it."""
-    return tuple(map(str, pair)) if isinstance(pair, tuple | list) else pair

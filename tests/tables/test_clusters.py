@@ -10,8 +10,7 @@ from table_oracles import dense
 import squnitary as sq
 from squnitary.circuit import build
 from squnitary.tables.columns.inference import infer_columns
-from squnitary.tables.fitting.clusters import Sampler
-from squnitary.tables.fitting.divisions import dependent_rows
+from squnitary.tables.fitting.clusters import Sampler, dependent_rows
 from squnitary.tables.fitting.frequencies import Counts, prior_strength, smoothed
 from squnitary.tables.fitting.scales import cuts_on
 from squnitary.tables.fitting.start import as_mixture, independent, next_clusters

@@ -135,6 +135,7 @@ def test_other_columns_of_many_values_are_no_keys(name, values, kind):
         ("x", [NAMES[n].replace(" ", "").lower() for n in PEOPLE]),
         ("x", [f"{n % 9} Mill Road" for n in PEOPLE]),
         ("x", [f"東京 太郎{chr(0x4E00 + n)}" for n in PEOPLE]),
+        ("x", [f"王{chr(0x4E00 + n)}明" for n in PEOPLE]),
         ("x", 4353780468 + 1001 * PEOPLE),
         ("category", ["someone@example.com", "open", "closed", "late"] * 9),
     ],

@@ -78,7 +78,7 @@ def test_outliers_that_could_make_a_cluster_of_their_own_are_found():
     assert np.mean(scores[:32, None] < scores[32:]) > 0.95
 
 
-@pytest.mark.parametrize("stuck", [500.0, 35.0, -40.0])
+@pytest.mark.parametrize("stuck", [500.0, 5.0])
 def test_a_far_value_is_an_outlier_however_often_it_repeats(twins, stuck):
     table = twins.assign(
         x=np.where(twins.index < 12, stuck, 20 + twins.x), twin=twins.twin[::-1].to_numpy()

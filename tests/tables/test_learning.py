@@ -22,7 +22,7 @@ def test_a_table_with_holes_is_learned_nearly_to_its_true_likelihood(capsys):
     train = train.mask(np.random.default_rng(0).random(train.shape) < 0.15)
     train = train.assign(id=range(700), comment=None)
     with pytest.warns(TableWarning) as notes:
-        model = fit_table(train, progress=True)
+        model = fit_table(train, verbose=True)
     assert [str(note.message).split("'")[1] for note in notes] == ["planet", "id", "comment"]
     report = capsys.readouterr().err
     assert all(tried in report for tried in ("1 on the scale 'ranks'", "16 on the scale 'values'"))

@@ -11,7 +11,7 @@ import pytest
 from squnitary.tables.columns.filling import filled
 from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.files.reading import Options, read_sheet
-from squnitary.tables.files.results import Result, write_results
+from squnitary.tables.files.writing import Result, write_results
 from squnitary.tables.model.marginals import from_states
 
 BIG = 2**62 + 1

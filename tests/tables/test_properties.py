@@ -5,6 +5,7 @@ notations drawn from the seed.
 """
 
 import io
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,16 +83,18 @@ def test_samples_match_the_margins_and_the_group_means(case):
     assert (drawn.rain == 0).mean() == pytest.approx((train.rain == 0).mean(), abs=0.02)
     for name in ("box", "rent"):
         assert drawn[name].isna().mean() == pytest.approx(train[name].isna().mean(), abs=0.025)
-    real, found = (table.groupby("group")["level"].agg(["mean", "std"]) for table in (train, drawn))
-    np.testing.assert_allclose(found["mean"], real["mean"], atol=2)
-    np.testing.assert_allclose(found["std"], real["std"], rtol=0.4)
+    real, found = (table.groupby("group")["level"] for table in (train, drawn))
+    np.testing.assert_allclose(found.mean(), real.mean(), atol=2)
+    spreads = [groups.quantile(0.9) - groups.quantile(0.1) for groups in (found, real)]
+    np.testing.assert_allclose(*spreads, rtol=0.4)
 
 
 def test_samples_keep_the_relations_and_invent_nothing(case):
     train, drawn = case.train, case.drawn
     slope = np.polyfit(train.x, train.twice, 1)[0]
     assert (drawn.twice - slope * drawn.x).std() == pytest.approx(0.5, rel=0.15)
-    assert (drawn["sparse"] - drawn.x).std() == pytest.approx(5, rel=0.3)
+    # Its hundred cells have a narrower range than x, and draws stay within that.
+    assert (drawn["sparse"] - drawn.x)[drawn.x.between(35, 65)].std() == pytest.approx(5, rel=0.3)
     filled = [case.model.impute(case.holed, method) for method in ("mean", "draw")]
     for table in (drawn, *filled):
         np.testing.assert_allclose(table.total, table.x + table.whole)
@@ -147,6 +150,13 @@ def test_a_rows_result_does_not_depend_on_its_batch(case, method):
     alone = pd.concat([imputer.transform(case.holed[row : row + 1]) for row in range(4)])
     pd.testing.assert_frame_equal(backwards, together)
     pd.testing.assert_frame_equal(alone.astype(together.dtypes), together[:4])
+
+
+def test_a_file_of_version_4_gives_the_scores_it_gave_then():
+    model = tables.load(Path(__file__).with_name("version_4.npz"))  # of generate(0, 300, 0)
+    assert len({type(rule) for rule in model.rules}) == 5
+    scores = model.log_prob(generate(0, 300, 0)[:3])
+    np.testing.assert_allclose(scores, [-54.5781, -48.7107, -52.8133], atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -14,8 +14,7 @@ from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.columns.parsing import parse
 from squnitary.tables.files import reading
 from squnitary.tables.files.reading import Options, read_sheet
-from squnitary.tables.files.results import Result, write_results
-from squnitary.tables.files.writing import write_table
+from squnitary.tables.files.writing import Result, write_results, write_table
 from squnitary.tables.notes import TableWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWarning")

@@ -184,7 +184,7 @@ def test_the_probabilities_of_a_part_given_its_whole_sum_to_one(rng):
 @pytest.mark.parametrize("share", [0, 0.2])
 def test_labels_determine_labels_and_numbers_down_a_chain(rng, share):
     code = rng.integers(90, size=N)
-    frame = pd.DataFrame({"land": code % 3, "zip": code, "city": code % 30, "twin": -(code % 30)})
+    frame = pd.DataFrame({"land": code % 3, "zip": code, "city": code % 30, "twin": 29 - code % 30})
     frame = frame.map("label {}".format).assign(fee=code % 3 * 2.5 + 1)
     schema = schema_of(with_holes(frame, rng, share))
     holed = with_holes(frame, rng, 0.6).assign(zip=None)
@@ -270,3 +270,22 @@ def test_a_wrong_declaration_is_named(amounts, declared, message):
     frame = amounts.assign(x=amounts.a + amounts.b, even=amounts.n % 2 == 0, big=amounts.n > 4)
     with pytest.raises(ValueError, match=message):
         schema_of(frame, ["c"] if "optional(c)" in declared else [], rules=declared)
+
+
+def test_a_row_pays_for_a_broken_rule_even_if_another_gives_the_same_column(rng):
+    land = rng.integers(3, size=N)
+    frame = pd.DataFrame({"land": land, "city": land + 3 * rng.integers(4, size=N)})
+    frame = frame.assign(airline=land + 3 * rng.integers(2, size=N)).map("label {}".format)
+    schema = schema_of(frame, rules=["city -> land", "airline -> land"], search=False)
+    rows = pd.DataFrame({"land": 0, "city": [0, 1, 0], "airline": [0, 0, 1]}).map("label {}".format)
+    usual, *broken = schema.evidence(schema.known(schema.read(rows))).log_factor
+    np.testing.assert_allclose(broken, usual + np.log(1e-6))
+
+
+def test_a_formula_holds_where_residuals_give_each_of_its_terms(amounts, rng):
+    frame = amounts[["a", "b"]].assign(x=(amounts.a + amounts.b).round(2))
+    noise = rng.normal(0, 0.05, (2, N))
+    frame = frame.assign(u=(2 * frame.a + noise[0]).round(2), v=(3 * frame.b + noise[1]).round(2))
+    result = completed(schema_of(frame), frame.assign(a=None, b=None), rng)
+    np.testing.assert_allclose(result.a + result.b, frame.x)
+    assert (result.a - frame.a).abs().max() < 0.3

@@ -70,6 +70,13 @@ def test_filled_cells_keep_every_rule(model, holed, method):
     assert (result.returns % 1 > 0).any() == (method == "mean")
 
 
+@pytest.mark.parametrize("method", ["mean", "draw"])
+def test_a_new_label_leaves_no_hole_in_what_it_would_determine(model, holed, method):
+    with pytest.warns(tables.TableWarning, match="was not seen"):
+        result = model.impute(holed.assign(city="Atlantis", region=None), method)
+    assert result.region.isin(TABLE.region).all() and (result.city == "Atlantis").all()
+
+
 def test_a_determined_cell_is_certain_and_an_interval_follows_its_formula(model):
     table = rows(city=["city 5"], price=[1.2], quantity=[8, None], small=[False], large=[False])
     ends = model.intervals(table)

@@ -71,7 +71,7 @@ def test_a_rare_group_with_few_observed_values_gets_no_confident_wrong_ones(seed
         }
     )
     holes = table.assign(period=table.period.mask(table.index >= 984))
-    model = fit_table(holes[1:], seed=seed)
+    model = fit_table(holes[1:], random_state=seed)
     truth = table.period[984:]
     ends = model.intervals(holes[984:])
     assert truth.between(ends.period_low, ends.period_high).mean() >= 0.75

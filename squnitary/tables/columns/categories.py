@@ -25,6 +25,7 @@ from squnitary.tables.columns.column import (
     Encoded,
     as_cell,
     is_several,
+    looked_up,
     stand_in_below,
 )
 from squnitary.tables.notes import first_cell, note
@@ -153,10 +154,7 @@ class Categories(Column, frozen=True, tag="categories"):
 
     def log_tail(self, values: np.ndarray) -> np.ndarray:
         states, log_factor = self.encode(values)
-        return (
-            log_factor
-            + np.log(np.append(self.masses, 1))[np.nan_to_num(states, nan=-1).astype(int)]
-        )
+        return log_factor + np.log(looked_up(self.masses, states, 1))
 
     def parse_condition(self, given: Any) -> np.ndarray:
         allowed = np.zeros(len(self.labels), bool)

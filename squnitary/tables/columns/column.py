@@ -2,7 +2,7 @@
 
 Between cells and states lie *values*: numbers in an ordered column's unit, or the positions of
 labels. Rules work on values. The fields of all columns are stored in model files, so a change to
-them needs a step in model/migration.py.
+them needs a conversion in model/storage.py.
 """
 
 from collections.abc import Sequence
@@ -143,9 +143,17 @@ class Ignored(_Named, frozen=True, tag="ignored"):
         return f"not modelled: {reasons[self.kind]}"
 
 
-def modelled_columns(columns: Sequence[Column | Ignored]) -> dict[str, Column]:
+Described = Sequence[Column | Ignored]  # all the columns of a table
+
+
+def modelled_columns(columns: Described) -> dict[str, Column]:
     """The columns that are not left out, by name."""
     return {column.name: column for column in columns if isinstance(column, Column)}
+
+
+def looked_up(table: np.ndarray, positions: np.ndarray, default: float = np.nan) -> np.ndarray:
+    """table[positions], with the default for a position that is not finite."""
+    return np.append(table, default)[np.where(np.isfinite(positions), positions, -1).astype(int)]
 
 
 def as_cell(name: str, value: object) -> pd.Series:

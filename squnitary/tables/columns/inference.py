@@ -1,7 +1,7 @@
 """Deciding what kind of column each one is, and fitting its description."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,10 @@ from squnitary.tables.columns.cells import (
     label,
     map_labels,
 )
-from squnitary.tables.columns.clocks import as_durations
-from squnitary.tables.columns.column import Column, Ignored
+from squnitary.tables.columns.column import Column, Described, Ignored
 from squnitary.tables.columns.names import require_column
 from squnitary.tables.columns.ordered import LARGEST_INTEGER, fit_ordered
-from squnitary.tables.columns.times import as_compact_seconds
+from squnitary.tables.columns.times import as_compact_seconds, as_durations
 
 _ORDERED = ("integer", "continuous", "date", "duration")
 TYPES = ("categorical", "boolean", *_ORDERED)
@@ -87,7 +86,7 @@ def infer_columns(
     return tuple(columns)
 
 
-def with_most_states(columns: Sequence[Column | Ignored]) -> tuple[Column | Ignored, ...]:
+def with_most_states(columns: Described) -> tuple[Column | Ignored, ...]:
     """The columns with their states limited, since all variables are padded to the largest."""
     count = sum(column.is_written and column.kind != "dropped" for column in columns)
     most = int(np.clip(_ALL_STATES // max(count, 1), 64, MAX_STATES))
@@ -229,7 +228,7 @@ def _are_long_codes(name: str, cells: pd.Series, numbers: np.ndarray) -> bool:
 
 def _are_compact_dates(cells: pd.Series, numbers: np.ndarray) -> bool:
     """Integers such as 20240131 or 202401. A narrow run of other numbers could pass by chance."""
-    if np.median(numbers) < 1.8e5:
+    if not (1.8e5 < np.median(numbers) < 2.2e5 or np.median(numbers) > 1.8e7):
         return False
     is_date = ~np.isnan(as_compact_seconds(cells))
     return bool(is_date.mean() >= 0.95) and len(np.unique(numbers[is_date])) > 1

@@ -64,7 +64,7 @@ _CONTACT_LIKE = (
     rf"\d+\w?,? {_CAPITALISED} .+|.*(?i:stra(ss|ß)e|weg|gata|rue|calle|via) .*\d.*"
     r"|\D*(\d[ ()./-]{0,2}){9,}\D*|@\w+|[a-z]+\.[a-z]+\d*"
 )
-_HARMLESS = r".{1,3}|[^A-Za-z\u00c0-\uffff]{1,8}|[<>≤≥(\[]?[\d.,]+ ?(-|–|to|, ) ?[\d.,]+[)\]]?"
+_HARMLESS = r"[ -~]{1,3}|[ -@]{1,6}|[<>≤≥(\[]?[\d.,]+ ?(-|–|to|, ) ?[\d.,]+[)\]]?"
 _SERIAL = r"[A-Za-z]+[-_ #]?\d{4,}|\d{16,}"
 _SAMPLE_VALUES = 200
 _MOST_DISTINCT = 0.8  # of the rows. Labels that repeat less tell nothing about a new row
@@ -125,9 +125,9 @@ def is_unclear(name: str, cells: pd.Series) -> bool:
 
 
 def are_long_labels(numbers: np.ndarray) -> bool:
-    """Integers of nine digits or more that repeat and use them all, as telephone numbers do."""
+    """Integers of eight digits or more that repeat and use them all, as telephone numbers do."""
     values = np.unique(numbers).astype(np.int64)
-    if len(values) < 3 or len(values) > len(numbers) / 2 or values[0] < 1e8:
+    if len(values) < 3 or len(values) > len(numbers) / 2 or values[0] < 1e7:
         return False
     are_times = any(scale <= values[0] and values[-1] < 2 * scale for scale in (1e9, 1e12))  # Unix
     is_one_length = len(str(values[0])) == len(str(values[-1]))

@@ -49,18 +49,7 @@ _DAY_FORMATS = (
     *("%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%Y/%m/%d", "%Y.%m.%d", "%d-%b-%y"),
     *("%Y-%m-%d", "%d %b %y", "%d/%b/%Y", "%Y-%b-%d"),
 )
-_MONTH_FORMATS = (
-    "%Y-%m",
-    "%Y/%m",
-    "%m/%Y",
-    "%m-%Y",
-    "%YM%m",
-    "%b %Y",
-    "%B %Y",
-    "%b-%Y",
-    "%b-%y",
-    "%Y-%b",
-)
+_MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%YM%m", "%b %Y", "%B %Y", "%b-%Y", "%b-%y")
 _FEW_MONTHS = 12  # so few are labels, as the seasons 2010-11 and 2011-12 are
 _CLOCK_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _MONTH = "[A-Za-z]{3,9}"
@@ -79,7 +68,7 @@ class Amounts(NamedTuple):
         prefix: What stands before the digits.
         suffix: What most often follows them.
         power: The power of ten that this suffix stands for.
-        powers: That of each cell, if any has one.
+        powers: That of each cell, if the column has a unit.
     """
 
     numbers: pd.Series
@@ -103,9 +92,8 @@ def split_unit(cells: pd.Series, is_numeric: bool) -> Amounts:
     units = Counter(map(_unit, amounts))
     del units["", "", ""]
     [((prefix, multiple, suffix), _)] = units.most_common(1)
-    names = {
-        (before + after).strip().removesuffix("s") for before, _, after in units
-    }  # 1 day, 2 days
+    # "1 day" and "2 days" have one unit.
+    names = {(before + after).strip().removesuffix("s") for before, _, after in units}
     powers = _POWERS | (_MONEY_POWERS if re.search(CURRENCY, prefix + suffix) else {})
     multiples = {between.strip() for _, between, _ in units} - {""}
     has_words = multiples or any(match["word"] for match in amounts)
@@ -115,17 +103,9 @@ def split_unit(cells: pd.Series, is_numeric: bool) -> Amounts:
     is_one_unit = len(names) == 1 and (multiples <= set(powers) or len(multiples) == 1)
     if is_few or is_bare or not is_one_unit:
         return Amounts(cells)
-    numbers = [
-        match["sign"] + match["number"] if match else text
-        for match, text in zip(matches, cells, strict=True)
-    ]
-    return Amounts(
-        pd.Series(numbers, cells.index, name=cells.name, dtype=object),
-        prefix,
-        multiple + suffix,
-        powers.get(multiple.strip(), 0),
-        [powers.get(_unit(m)[1].strip(), 0) if m else 0 for m in matches] if multiples else None,
-    )
+    numbers = cells.str.replace(f"^{_AMOUNT.pattern}$", r"\g<sign>\g<number>", regex=True)
+    exponents = [powers.get(_unit(match)[1].strip(), 0) if match else 0 for match in matches]
+    return Amounts(numbers, prefix, multiple + suffix, powers.get(multiple.strip(), 0), exponents)
 
 
 def decimal_marks(cells: pd.Series) -> str:
@@ -201,9 +181,8 @@ def date_format(
     are_months = _matches(sample, rf"(\d+|{_MONTH})[-/ M](\d+|{_MONTH})").mean() >= 0.8
     if are_months and (is_ordered or cells.nunique() > _FEW_MONTHS):
         months = cells.drop_duplicates()
-        return next(
-            (f for f in _MONTH_FORMATS if _parse_dates(months, f).notna().mean() > 0.9), None
-        )
+        fitting = (f for f in _MONTH_FORMATS if _parse_dates(months, f).notna().mean() > 0.9)
+        return next(fitting, None)
     if _matches(sample, _DATE).mean() < 0.8:
         return None
     days = sample.str.extract(_DATE)["day"].dropna()

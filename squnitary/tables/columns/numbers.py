@@ -9,7 +9,6 @@ import pandas as pd
 
 from squnitary.tables.columns.cdf import Cdf
 from squnitary.tables.columns.cells import SECONDS, as_numbers
-from squnitary.tables.columns.clocks import Clock, as_durations, fit_clock
 from squnitary.tables.columns.column import (
     Column,
     Condition,
@@ -20,11 +19,14 @@ from squnitary.tables.columns.column import (
 )
 from squnitary.tables.columns.grids import Grid
 from squnitary.tables.columns.times import (
+    Clock,
     Zone,
     as_clock_seconds,
     as_compact,
+    as_durations,
     as_times,
     compact_digits,
+    fit_clock,
 )
 from squnitary.tables.notes import first_cell, note
 
@@ -108,7 +110,8 @@ class Numbers(Column, frozen=True, tag="numbers"):
             return False
         first, last = self.support[0], self.support[-1]
         is_sparse = 4 * len(self.support) * self.step < last - first
-        return is_sparse and len(str(int(first))) == len(str(int(last)))
+        is_long = first >= 10_000 and self.step == 1  # such as a year and its week
+        return (is_sparse or is_long) and len(str(int(first))) == len(str(int(last)))
 
     @property
     def steps(self) -> Grid | None:
@@ -212,24 +215,21 @@ class Numbers(Column, frozen=True, tag="numbers"):
             result = np.where(first <= last, on_grid, np.clip(values, low, high))
         if not is_mean or self.kind not in AMOUNTS:
             nearest = self.on_support(values.clip(low, high))
-            result = np.where(
-                np.isin(nearest, self.support) & (low <= nearest) & (nearest <= high),
-                nearest,
-                result,
-            )
+            fits = np.isin(nearest, self.support) & (low <= nearest) & (nearest <= high)
+            result = np.where(fits, nearest, result)
         if self.cdf.cycle is not None:
             result = self.cdf.cycle.on_open_days(result, low, high)
         return np.where(self.cdf.is_sentinel(values), values, result)
 
     def decode(self, values: np.ndarray, like: pd.Series | None = None) -> pd.Series:
-        has_cells = like is not None and like.count()
+        like = like if like is not None and like.count() else None
         if self.form.clock is not None:
-            return (fit_clock(like) if has_cells else self.form.clock).write(values)
+            return (self.form.clock if like is None else fit_clock(like)).write(values)
         if self.kind not in SECONDS:
             are_integers = self.kind == "integer" and not np.any(values % 1)
             return pd.Series(values.astype(np.int64) if are_integers else values)
         times = as_times(np.round(values) * SECONDS[self.kind])
-        digits = compact_digits(like) if has_cells else self.form.compact
+        digits = self.form.compact if like is None else compact_digits(like)
         if digits:
             return as_compact(times, digits)
         return times if self.form.zone is None else self.form.zone.localize(times)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
-from squnitary.tables.columns.cdf import Cdf
+from squnitary.tables.columns.cdf import Cdf, Sentinel, fit_sentinels
 from squnitary.tables.columns.cells import SECONDS
-from squnitary.tables.columns.clocks import fit_clock
 from squnitary.tables.columns.column import as_cell
 from squnitary.tables.columns.cycles import fit_cycle
 from squnitary.tables.columns.grids import Grid, fit_grid, fit_months
@@ -19,8 +19,7 @@ from squnitary.tables.columns.numbers import (
     Numbers,
     parse_ordered,
 )
-from squnitary.tables.columns.sentinels import Sentinel, fit_sentinels
-from squnitary.tables.columns.times import Zone, compact_digits, fit_zone
+from squnitary.tables.columns.times import Zone, compact_digits, fit_clock, fit_zone
 from squnitary.tables.columns.transforms import fit_transform, gaps_between_groups
 from squnitary.tables.notes import first_cell
 
@@ -77,21 +76,13 @@ def fit_ordered(
     ends = np.where(np.isnan(declared), ends, declared)
     quartiles = np.quantile(ordinary, [0.25, 0.75])
     is_coarse = grid and kind in AMOUNTS and np.ptp(quartiles) < _FEW_STEPS * grid.spacing
-    return describe_values(
-        name,
-        kind,
-        ordinary,
-        grid,
-        ends,
-        sentinels,
+    digits: Any = compact_digits(cells) if kind in SECONDS else 0
+    return replace(
+        describe_values(name, kind, ordinary, grid, ends, sentinels),
         declared=tuple((~np.isnan(declared)).tolist()),
         is_coarse=bool(is_coarse),
         support=_support(ordinary, grid) if rounded else (),
-        form=Form(
-            zone,
-            compact_digits(cells) if kind in SECONDS else 0,  # pyright: ignore[reportArgumentType]
-            fit_clock(cells) if kind == "duration" else None,
-        ),
+        form=Form(zone, digits, fit_clock(cells) if kind == "duration" else None),
     )
 
 
@@ -102,9 +93,7 @@ def describe_values(
     grid: Grid | None,
     ends: np.ndarray,
     sentinels: tuple[Sentinel, ...] = (),
-    tails: tuple[float, float] = (0, 0),
-    spikes: tuple[float, ...] = (),
-    **fields: Any,
+    **shape: Any,
 ) -> Numbers:
     """Fit the distribution and the bins of a column.
 
@@ -115,15 +104,14 @@ def describe_values(
         grid: What they are rounded to.
         ends: (2,) the bounds of new values, which may be infinite.
         sentinels: The column's sentinels.
-        tails, spikes: As `fit_transform` takes them.
-        fields: The remaining fields of `Numbers`.
+        shape: Further arguments of `fit_transform`.
     """
     if kind not in FRACTIONAL and grid is not None and grid.spacing <= 1:
         grid = None  # the other kinds come back in whole units as it is
     cycle = fit_cycle(ordinary, kind, grid.spacing if grid else 1)
     step = grid.spacing if grid is not None and kind in FRACTIONAL else 0
     if cycle is None:
-        transform = fit_transform(ordinary, kind in ("integer", "date"), step, tails, spikes)
+        transform = fit_transform(ordinary, kind in ("integer", "date"), step, **shape)
     else:
         if cycle.of_dates:  # a busy date keeps its rows within the shortest stretched day
             step = 7 * np.delete(cycle.masses, cycle.closed).min()
@@ -132,7 +120,7 @@ def describe_values(
     bins = int(np.clip(_BINS_PER_ROOT * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
     low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
     edges = cdf.edges(bins, None if cycle else grid, gaps_between_groups(cdf.stretch(ordinary)))
-    return Numbers(name, kind, cdf, edges, bounds=(low, high), grid=grid, **fields)
+    return Numbers(name, kind, cdf, edges, bounds=(low, high), grid=grid)
 
 
 def _support(values: np.ndarray, grid: Grid | None) -> tuple[float, ...]:

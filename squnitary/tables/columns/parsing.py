@@ -4,7 +4,7 @@ Columns then read plain cells only (see cells.py). The parser also reports how e
 written, so that new cells can be written alike, and a later batch of few rows is read alike.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from squnitary.tables.columns import notation
 from squnitary.tables.columns.categories import Categories
 from squnitary.tables.columns.cells import as_numbers, as_seconds, as_truths, distinct
-from squnitary.tables.columns.clocks import as_durations
-from squnitary.tables.columns.column import Column, Ignored, modelled_columns
+from squnitary.tables.columns.column import Column, Described, modelled_columns
 from squnitary.tables.columns.names import matching_names
 from squnitary.tables.columns.styles import DateStyle, NumberStyle, Style, iso_style, number_style
+from squnitary.tables.columns.times import as_durations
 from squnitary.tables.notes import first_cell, note
 
 # pandas reads the first as holes by itself, so a frame that has one among its labels means it.
@@ -58,7 +58,7 @@ def parse(
     *,
     delimiter: str | None = None,
     literal: Collection[str] = (),
-    columns: Sequence[Column | Ignored] | None = None,
+    columns: Described | None = None,
     styles: Mapping[str, Style] | None = None,
 ) -> Parsed:
     """Read the columns of text. Those of any other type stay as they are.
@@ -78,7 +78,7 @@ def parse(
     options = options or Options()
     trained = modelled_columns(columns or ())
     other_case = matching_names(list(frame.columns), list(trained))
-    model_names = {name: other_case.get(name, name) for name in frame.columns}
+    model_names = {name: str(other_case.get(name, name)) for name in frame.columns}
     texts = {}
     candidates = {}
     for name in frame.columns:
@@ -194,14 +194,9 @@ def _plain_columns(
 
 def _plain_amounts(amounts: notation.Amounts, mark: str) -> tuple[pd.Series, NumberStyle]:
     numbers = notation.plain_numbers(amounts.numbers, mark)
-    style = replace(
-        number_style(numbers),
-        mark=mark,
-        grouping=notation.grouping_mark(amounts.numbers, mark),
-        prefix=amounts.prefix,
-        suffix=amounts.suffix,
-        power=amounts.power,
-    )
+    grouping = notation.grouping_mark(amounts.numbers, mark)
+    unit = {"prefix": amounts.prefix, "suffix": amounts.suffix, "power": amounts.power}
+    style = replace(number_style(numbers), mark=mark, grouping=grouping, **unit)
     if amounts.powers is not None:
         numbers = numbers + [f"e{power}" if power else "" for power in amounts.powers]
     return numbers, style

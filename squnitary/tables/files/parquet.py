@@ -20,8 +20,8 @@ from narwhals.typing import IntoDataFrame
 
 from squnitary.files import replacing
 from squnitary.tables.columns.cells import as_numbers, label
-from squnitary.tables.columns.clocks import as_durations
 from squnitary.tables.columns.names import matching_names, with_names, with_text_names
+from squnitary.tables.columns.times import as_durations
 from squnitary.tables.notes import note
 
 MAGIC = b"PAR1"  # a Parquet file starts and ends with it

@@ -4,7 +4,6 @@ import html
 import io
 import math
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from squnitary.tables.columns.column import Column, Ignored
+from squnitary.tables.columns.column import Column, Described
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.model.tallies import ColumnTally, PairTally, Tallies, shown_columns
 
@@ -34,9 +33,7 @@ _EXPLANATION = (
 )
 
 
-def write_report(
-    path: Path, columns: Sequence[Column | Ignored], real: Tallies, drawn: Tallies, title: str
-) -> None:
+def write_report(path: Path, columns: Described, real: Tallies, drawn: Tallies, title: str) -> None:
     """Write the page in the format of the path's suffix, which is one of `SUFFIXES`."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         suffix = path.suffix.lower()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from squnitary.tables.columns.column import Column
+from squnitary.tables.columns.column import Column, looked_up
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.fitting.frequencies import Counts, smoothed
 
@@ -30,7 +30,9 @@ def separate_groups(columns: Sequence[Column], states: np.ndarray) -> list[tuple
     is_taken = np.zeros(len(states), bool)
     for variable, column in enumerate(columns if places else ()):
         counts = np.bincount(states[:, variable][~np.isnan(states[:, variable])].astype(int))
-        is_label = variable not in places or (column.states <= _FEW_STATES and column.is_whole)
+        is_label = variable not in places or (
+            column.states <= _FEW_STATES and column.kind == "integer"
+        )
         for state in np.flatnonzero(
             (_GROUP_ROWS[0] <= counts) & (counts <= _GROUP_ROWS[1]) & is_label
         ):
@@ -56,9 +58,8 @@ def group_margins(
             # A normal distribution of the ranks, which takes few rows to estimate.
             scores = ndtri(np.array(column.edges[1:]) - column.masses / 2)
             mean = counts @ scores / (counts.sum() + 1)
-            variance = (counts @ (scores - mean) ** 2 + _PRIOR_ROWS) / (
-                counts.sum() + _PRIOR_ROWS - 1
-            )
+            squares = counts @ (scores - mean) ** 2 + _PRIOR_ROWS
+            variance = squares / (counts.sum() + _PRIOR_ROWS - 1)
             prior = np.diff(ndtr((ndtri(column.edges) - mean) / np.sqrt(variance))) + 1e-10
         is_apart = np.isin(elsewhere, np.flatnonzero(counts)).sum() < counts.sum() >= _GROUP_ROWS[0]
         if is_apart:
@@ -71,7 +72,7 @@ def group_margins(
 def _middles(column: Column, states: np.ndarray) -> np.ndarray:
     """(rows,) the middle value of each row's bin."""
     middles = column.draw(np.arange(column.states), np.full(column.states, 0.5))
-    return np.append(middles, np.nan)[np.nan_to_num(states, nan=-1).astype(int)]
+    return looked_up(middles, states)
 
 
 def _is_apart(group: np.ndarray, ranked: np.ndarray) -> bool:
@@ -80,7 +81,5 @@ def _is_apart(group: np.ndarray, ranked: np.ndarray) -> bool:
     if len(group) < _GROUP_ROWS[0]:
         return False
     reach = _DISTANCE * group.std()
-    near = np.searchsorted(ranked, group.mean() + reach, "right") - np.searchsorted(
-        ranked, group.mean() - reach
-    )
-    return bool(near <= 1.2 * len(group))
+    last = np.searchsorted(ranked, group.mean() + reach, "right")
+    return bool(last - np.searchsorted(ranked, group.mean() - reach) <= 1.2 * len(group))

@@ -14,7 +14,7 @@ from squnitary.bases import Categorical
 from squnitary.circuit import build
 from squnitary.models import Mixture
 from squnitary.regions import chow_liu
-from squnitary.tables.columns.column import Column
+from squnitary.tables.columns.column import Column, Values
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.fitting import start
 from squnitary.tables.fitting.clusters import Sampler
@@ -24,7 +24,7 @@ from squnitary.tables.fitting.training import Weights, part_way, train
 from squnitary.tables.model import inquiry
 from squnitary.tables.model.fits import Fits
 from squnitary.tables.notes import note, require_count
-from squnitary.tables.rules.schema import Evidence
+from squnitary.tables.rules.schema import Evidence, Schema
 
 MAX_WIDTH = 16
 MAX_COMPONENTS = 1024
@@ -41,6 +41,7 @@ _CLOSE = 0.15  # nats behind the best, at which a second scale then gets more cl
 _CHAINS = 4  # of all settings together. A single fit predicts with much noise
 _WANTED_COMPONENTS = 128  # a small model gets more fits, up to so many components
 _DRAWN_FITS = 8  # so many draws of the parameters average to a good prediction
+_SLACK = 0.1  # of a variance
 _CORE_ROWS = 5000
 _CORE_SHARE = 0.7
 _CORE_ROUNDS = 3
@@ -74,42 +75,44 @@ class Setting(NamedTuple):
 
 
 def learn(
-    columns: Sequence[Column],
-    states: np.ndarray,
-    held_out: np.ndarray | None,
-    options: Options,
+    schema: Schema, known: Values, held_out: Values | None, options: Options
 ) -> tuple[Mixture, Fits | None]:
-    """Fit (rows, variables) `states`, choosing settings on `held_out` or else on some of them."""
+    """Fit the `known` rows, choosing settings on `held_out` or else on some of them."""
     rng = np.random.default_rng(options.seed)
-    states = rng.permutation(states)[: _most_rows(columns)]
+    columns = schema.variables
+    states = schema.states(known)
+    rows = rng.permutation(np.flatnonzero(~np.isnan(states).all(axis=1)))[: _most_rows(columns)]
+    states = states[rows]
     count = 0 if held_out is not None else min(len(states) // 5, _VALIDATION_ROWS)
-    learner = _Learner(columns, states, options, rng)
+    learner = _Learner(schema, states, options, rng)
     if len(states) < _LEAST_ROWS or len(columns) == 1:
         if len(columns) > 1:
             note(f"With fewer than {_LEAST_ROWS} rows, the columns are taken to be independent.")
         return start.as_mixture([learner.independent], [1], learner.circuit), None
     if options.epochs == 0:
         return learner.blended(learner.fit(Setting("ranks", options.components or 1)), [1]), None
-    held_out = learner.set_groups_apart(held_out)
-    validation = learner.states[:count] if held_out is None else held_out
+    # Validation rows count as they would be scored, so a target counts only through its rule.
+    validation = schema.evidence(held_out or {n: v[rows[:count]] for n, v in known.items()}).states
+    if np.isnan(validation).all():
+        raise ValueError("The validation rows hold no value that the model could be scored on.")
+    validation = learner.set_groups_apart(validation)
     with threadpool_limits(1, "blas"):  # the matrices are small, and the chains take the cores
         shares, trial = learner.search(learner.states[count:][:_SEARCH_ROWS], validation)
         # The trial's rows are the later ones.
-        trial = trial._replace(
-            members=np.pad(trial.members, ((0, 0), (count, 0)), constant_values=-1)
-        )
-        return learner.finish(shares, trial, validation)
+        members = np.pad(trial.members, ((0, 0), (count, 0)), constant_values=-1)
+        return learner.finish(shares, trial._replace(members=members), validation)
 
 
-def learn_core(columns: Sequence[Column], rows: Evidence, width: int | None, seed: int) -> Mixture:
+def learn_core(schema: Schema, known: Values, width: int | None, seed: int) -> Mixture:
     """One cluster of the likeliest rows, on which outliers have no hold.
 
     Each round fits the rows that the last found likeliest (Rousseeuw and Van Driessen, 1999).
     """
     rng = np.random.default_rng(seed)
+    rows = Evidence(schema.states(known), schema.evidence(known).log_factor)
     rows = rows[rng.permutation(len(rows))[:_CORE_ROWS]]
-    learner = _Learner(columns, rows.states, Options(width, 1, 0, seed, print), rng)
-    if len(rows) < _LEAST_ROWS or len(columns) == 1:
+    learner = _Learner(schema, rows.states, Options(width, 1, 0, seed, print), rng)
+    if len(rows) < _LEAST_ROWS or len(schema.variables) == 1:
         return start.as_mixture([learner.independent], [1], learner.circuit)
     setting = Setting("values" if "values" in learner.scales else "ranks", 1)
     # A hole would make its row look likelier, so each cell counts from its column's average.
@@ -134,13 +137,11 @@ class _Learner:
     """What the candidates for one table have in common."""
 
     def __init__(
-        self,
-        columns: Sequence[Column],
-        states: np.ndarray,
-        options: Options,
-        rng: np.random.Generator,
+        self, schema: Schema, states: np.ndarray, options: Options, rng: np.random.Generator
     ) -> None:
-        self.columns = columns
+        columns = self.columns = schema.variables
+        targets = {name for rule in schema.rules if rule.is_arithmetic for name in rule.targets}
+        self.slack = np.diag([_SLACK * (column.name in targets) for column in columns])
         self.states = states
         self.options = options
         self.rng = rng
@@ -156,7 +157,7 @@ class _Learner:
         size = max(self.circuit.num_parameters, 2 * len(columns) ** 2)
         self.room = options.components or int(np.clip(25_000_000 // size, 1, MAX_COMPONENTS))
 
-    def set_groups_apart(self, held_out: np.ndarray | None) -> np.ndarray | None:
+    def set_groups_apart(self, held_out: np.ndarray) -> np.ndarray:
         """Take the separate groups out of the rows, and give the validation rows that remain."""
         for variable, state in separate_groups(self.columns, self.states):
             rows = self.states[:, variable] == state
@@ -164,14 +165,15 @@ class _Learner:
             margins = group_margins(self.columns, group, self.states[~rows])
             self.groups.append(start.independent(margins)._replace(sizes=rows.sum(keepdims=True)))
             self.states = self.states[~rows]
-            if held_out is not None and np.any(held_out[:, variable] != state):
+            if np.any(held_out[:, variable] != state):
                 held_out = held_out[held_out[:, variable] != state]
             # The clusters must not expect what only the group has, or they would claim its rows.
             for place, masses in enumerate(self.masses):
-                is_theirs = np.isin(
-                    np.arange(len(masses)), np.setdiff1d(group[:, place], self.states[:, place])
+                states = np.arange(len(masses))
+                is_near = np.any(np.abs(group[:, place, None] - states) <= 1, axis=0)
+                masses = (
+                    np.where(is_near & ~np.isin(states, self.states[:, place]), 1e-3, 1) * masses
                 )
-                masses = np.where(is_theirs, 1e-3, 1) * masses
                 self.masses[place] = masses / masses.sum()
         self.independent = start.independent(self.masses)
         return held_out
@@ -198,7 +200,7 @@ class _Learner:
             tried = {}
             for count, (scale, chain) in itertools.product(stage, chains.items()):
                 chain.grow(count)
-                fit = start.next_clusters(chain, self.unordered, is_drawn=False)
+                fit = self._next(chain, is_drawn=False)
                 tried[Setting(scale, count)] = fit
             scores |= zip(tried, self._scores(list(tried.values()), validation), strict=True)
             fits |= tried
@@ -265,7 +267,7 @@ class _Learner:
         """`count` fits of all rows, from one chain."""
         chain = Sampler(self.states, self.masses, self.scales[setting.scale], rng or self.rng)
         chain.grow(setting.clusters)
-        return [start.next_clusters(chain, self.unordered, is_drawn) for _ in range(count)]
+        return [self._next(chain, is_drawn) for _ in range(count)]
 
     def blended(
         self,
@@ -285,6 +287,15 @@ class _Learner:
             weights = {layer: np.concatenate([weights[layer], more[layer]]) for layer in more}
         return start.as_mixture([*fits, *others], shares, self.circuit, weights)
 
+    def _next(self, chain: Sampler, is_drawn: bool) -> start.Clusters:
+        """The chain's clusters, with some slack in the variable that stands in for each target.
+
+        It follows almost exactly from its inputs. A circuit would spend all its width on that, and
+        have none left for what those inputs say about other columns.
+        """
+        fit = start.next_clusters(chain, self.unordered, is_drawn)
+        return fit._replace(covariances=fit.covariances * (1 + self.slack))
+
     def _trained(
         self, fits: Sequence[start.Clusters], trial: start.Clusters, validation: np.ndarray
     ) -> Weights:
@@ -303,13 +314,12 @@ class _Learner:
         rows = Evidence(validation, np.zeros(len(validation)))
         means = {}
         for fraction in (0, 0.5, 1) if last is not first and not self.options.epochs else ():
-            weights = part_way(self.circuit, *of_trial, fraction, [trial])
-            means[fraction] = inquiry.log_probabilities(
-                self.blended([trial], [1], weights), rows
-            ).mean()
+            weights = part_way(self.circuit, of_trial, fraction, [trial])
+            mixture = self.blended([trial], [1], weights)
+            means[fraction] = inquiry.log_probabilities(mixture, rows).mean()
             self.options.say(f"  With {fraction:4.0%} of the training {means[fraction]:17.3f}")
         fraction = max(means, key=means.__getitem__, default=int(last is not first))
-        return part_way(self.circuit, *of_fits, fraction, fits) if fraction else of_fits[0]
+        return part_way(self.circuit, of_fits, fraction, fits) if fraction else of_fits[0]
 
     def _scores(self, fits: Sequence[start.Clusters], validation: np.ndarray) -> list[np.ndarray]:
         """For each fit with the independent component, the log probability of each row."""

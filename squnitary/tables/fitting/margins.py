@@ -43,10 +43,8 @@ def fit_margins(
         elif density is not None:
             current = np.sum(weight * (density @ weight), axis=1)
             current /= current.sum(axis=1, keepdims=True)
-            weight = (
-                weight
-                * np.sqrt(target(layer.variable, current) / np.maximum(current, 1e-12))[:, None]
-            )
+            ratios = target(layer.variable, current) / np.maximum(current, 1e-12)
+            weight = weight * np.sqrt(ratios)[:, None]
         weights[index], factor = orthonormal(weight)
         return factor
 

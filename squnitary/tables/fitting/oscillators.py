@@ -91,13 +91,9 @@ def _cheapest_quanta(costs: np.ndarray, width: int) -> np.ndarray:
 def _overlaps(whole: _Region, left: _Region, right: _Region) -> np.ndarray:
     """(clusters, units, left units × right units), up to a factor for each cluster."""
     split = len(left.coordinates)
-    mixing = np.concatenate(
-        [
-            whole.to_modes[:, :, :split] @ np.linalg.inv(left.to_modes),
-            whole.to_modes[:, :, split:] @ np.linalg.inv(right.to_modes),
-        ],
-        axis=2,
-    )
+    from_left = whole.to_modes[:, :, :split] @ np.linalg.inv(left.to_modes)
+    from_right = whole.to_modes[:, :, split:] @ np.linalg.inv(right.to_modes)
+    mixing = np.concatenate([from_left, from_right], axis=2)
     # The overlaps are the Taylor coefficients of exp(½ zᵀ form z), over the modes of all three.
     identity = np.broadcast_to(np.eye(mixing.shape[1]), mixing.shape)
     both = np.concatenate([mixing, identity], axis=1)

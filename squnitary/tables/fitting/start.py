@@ -82,9 +82,8 @@ def next_clusters(chain: Sampler, unordered: set[int], is_drawn: bool) -> Cluste
     margins = {}
     edges = {}
     for place, (variable, cuts) in enumerate(chain.cuts.items()):
-        edges[variable] = (cuts - means[:, place, None]) / np.sqrt(
-            covariances[:, place, place, None]
-        )
+        spreads = np.sqrt(covariances[:, place, place, None])
+        edges[variable] = (cuts - means[:, place, None]) / spreads
         in_bins = counts(np.searchsorted(cuts[1:-1], values[:, place]), len(cuts) - 1)
         # Rounding can make the difference negative, and the cluster's priors would be NaN.
         margins[variable] = _corrected(np.diff(ndtr(edges[variable])).clip(0) + 1e-30, in_bins)
@@ -100,7 +99,10 @@ def next_clusters(chain: Sampler, unordered: set[int], is_drawn: bool) -> Cluste
     # Together the clusters give a column without holes its own distribution. With holes, the
     # observed cells may not be typical.
     for variable in np.flatnonzero(~np.isnan(chain.states).any(axis=0)).tolist():
-        margins[variable] = with_total(margins[variable], sizes, chain.masses[variable])
+        masses = chain.masses[variable]
+        seen = np.bincount(chain.states[:, variable].astype(int), minlength=len(masses))[None]
+        [total] = smoothed(Counts(seen, seen), masses)
+        margins[variable] = with_total(margins[variable], sizes, total)
     residuals = chain.values - means[chain.cluster_of]
     copula = fit_copula(chain.cluster_of, residuals, covariances, labels, margins, unordered)
     edges |= copula.edges

@@ -76,13 +76,14 @@ def train(
 
 
 def part_way(
-    circuit: Circuit, start: Weights, end: Weights, fraction: float, fits: Sequence[Clusters]
+    circuit: Circuit, ends: Sequence[Weights], fraction: float, fits: Sequence[Clusters]
 ) -> Weights:
-    """Unitary weights on the way from `start` to `end`, with the overall margins of the `fits`.
+    """Unitary weights on the way between two `ends`, with the overall margins of the `fits`.
 
     The noise of the steps adds mass to every rare state. That hardly shows in the likelihood, but
     it would multiply the mean of a column with a long tail.
     """
+    start, end = ends
     sizes = np.concatenate([fit.sizes for fit in fits])
     totals = [sizes @ np.concatenate(m) for m in zip(*(fit.margins for fit in fits), strict=True)]
     weights = {n: orthonormal(start[n] + fraction * (end[n] - start[n]))[0] for n in start}
@@ -122,8 +123,10 @@ def _optimizer(rate: optax.Schedule) -> optax.GradientTransformation:
 
 def _loss(stack: Model, rows: Array) -> Array:
     """(batch,), from (batch, components, variables)."""
-    return -jax.vmap(lambda model, x: model.log_prob(x, clip=4), (0, 1))(stack, rows).sum(axis=0)
+    log_prob = jax.vmap(lambda model, x: model.assume_unitary().log_prob(x, clip=4), (0, 1))
+    return -log_prob(stack, rows).sum(axis=0)
 
 
 def _loss_with_holes(stack: Model, rows: Array) -> Array:
-    return -jax.vmap(Model.log_marginal, (0, 1))(stack, rows).sum(axis=0)
+    log_marginal = jax.vmap(lambda model, x: model.assume_unitary().log_marginal(x), (0, 1))
+    return -log_marginal(stack, rows).sum(axis=0)

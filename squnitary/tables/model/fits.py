@@ -31,11 +31,8 @@ class Fits(msgspec.Struct, frozen=True, omit_defaults=True):
     def describes(self, mixture: Mixture) -> bool:
         """Whether the counts are those of this mixture's components and variables."""
         count = len(mixture.components)
-        lengths = [len(own) for own in self.support]
-        return sum(map(sum, self.sizes)) == count and lengths in (
-            [],
-            [mixture.num_variables] * count,
-        )
+        is_supported = list(map(len, self.support)) in ([], [mixture.num_variables] * count)
+        return sum(map(sum, self.sizes)) == count and is_supported
 
     def draw(self, mixture: Mixture, rng: np.random.Generator) -> Mixture:
         """A plausible fit: one of each setting, with its shares and its means drawn afresh."""

@@ -1,4 +1,7 @@
-"""Asking a mixture of hundreds of circuits about rows of states, a run of rows at a time."""
+"""Asking a mixture of hundreds of circuits about rows of states, a run of rows at a time.
+
+A table's weights are unitary by construction, so every query skips the check for drift.
+"""
 
 from collections.abc import Iterator
 
@@ -30,7 +33,9 @@ def log_terms(mixture: Mixture, rows: Evidence) -> np.ndarray:
     """(rows, components): the log probability of the row, and of coming from that component."""
     if len(rows) == 1:  # alone it would take another kernel, and differ in its last digit
         return log_terms(mixture, rows[np.zeros(2, int)])[:1]
-    return np.asarray(mixture.log_terms(rows.states, likelihoods=rows.likelihoods), float)
+    return np.asarray(
+        mixture.assume_unitary().log_terms(rows.states, likelihoods=rows.likelihoods), float
+    )
 
 
 def posteriors(mixture: Mixture, rows: Evidence) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -68,13 +73,15 @@ def log_without_each(mixture: Mixture, states: np.ndarray) -> np.ndarray:
     """(rows, variables): the log probability of each state given the others. NaN at holes."""
     logs = np.empty(states.shape)
     for chunk in _chunks(len(states), len(mixture.components) * mixture.num_variables):
-        logs[chunk] = mixture.leave_one_out(states[chunk])
+        logs[chunk] = mixture.assume_unitary().leave_one_out(states[chunk])
     return logs
 
 
 def posterior(mixture: Mixture, row: Evidence) -> np.ndarray:
     """(1, variables, most states) for one row, from all components."""
-    probs = np.asarray(mixture.posterior(row.states, likelihoods=row.likelihoods).probs, float)
+    probs = np.asarray(
+        mixture.assume_unitary().posterior(row.states, likelihoods=row.likelihoods).probs, float
+    )
     return probs / probs.sum(axis=2, keepdims=True)
 
 
@@ -98,7 +105,7 @@ def _state_probabilities(
     stack: Model, components: Array, x: Array, likelihoods: Likelihoods
 ) -> Array:
     def ask(model: Model, x: Array, likelihoods: Likelihoods) -> Array:
-        return model.posterior(x, likelihoods=likelihoods).probs
+        return model.assume_unitary().posterior(x, likelihoods=likelihoods).probs
 
     return jax.vmap(ask)(jax.tree.map(lambda array: array[components], stack), x, likelihoods)
 
@@ -106,6 +113,7 @@ def _state_probabilities(
 @jax.jit
 def _completions(mixture: Mixture, keys: Array, x: Array, likelihoods: Likelihoods) -> Array:
     """The inner map is over the keys alone, so the components score each row once."""
+    mixture = mixture.assume_unitary()
 
     def of_row(keys: Array, row: Array, likelihoods: Likelihoods) -> Array:
         row, likelihoods = jax.tree.map(lambda array: array[None], (row, likelihoods))

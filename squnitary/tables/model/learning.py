@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from squnitary.tables.columns.categories import Categories
@@ -12,7 +12,7 @@ from squnitary.tables.columns.inference import infer_columns
 from squnitary.tables.columns.names import with_text_names
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.columns.parsing import Parsed, literal_columns, parse
-from squnitary.tables.files.results import suits
+from squnitary.tables.files.writing import suits
 from squnitary.tables.fitting.learning import Options, learn
 from squnitary.tables.model.summary import describe_schema
 from squnitary.tables.model.table import TableModel
@@ -22,47 +22,54 @@ from squnitary.tables.rules.finding import find_schema
 from squnitary.tables.rules.schema import Schema
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
+class TableOptions:
+    """How to learn a table. `DensityEstimator` describes each."""
+
+    width: int | None = None
+    components: int | None = None
+    epochs: int | None = None
+    types: Mapping[Any, str] | None = None
+    drop: Collection[Any] = ()
+    bounds: Mapping[Any, tuple[Any, Any]] | None = None
+    at_most: Collection[tuple[Any, Any]] = ()
+    rules: Collection[str] = ()
+    find_rules: bool = True
+    random_state: Any = 0
+    verbose: bool = False
+
+
 def fit_table(
-    table: pd.DataFrame | Parsed,
-    *,
-    validation: pd.DataFrame | None = None,
-    types: Mapping[str, str] | None = None,
-    drop: Collection[str] = (),
-    bounds: Mapping[str, Any] | None = None,
-    at_most: Collection[tuple[str, str]] = (),
-    rules: Collection[str] = (),
-    find_rules: bool = True,
-    width: int | None = None,
-    components: int | None = None,
-    epochs: int | None = None,
-    seed: int = 0,
-    progress: bool = False,
+    table: pd.DataFrame | Parsed, validation: pd.DataFrame | None = None, **options: Any
 ) -> TableModel:
     """Learn a table.
 
     Args:
         table: The training rows. Those of a file have been parsed already.
         validation: Rows on which to choose the settings. None holds out some of `table`.
-        seed: Fixes the split, the start and the order of the rows.
-        progress: Print the columns and each setting tried to standard error.
-
-    The other arguments are those of `DensityEstimator`.
+        options: Those of `TableOptions`, with an integer for `random_state`.
 
     Raises:
         ValueError: An option is out of range, a cell does not fit its column, or no column varies.
     """
 
     def say(text: str) -> None:
-        if progress:
+        if given.verbose:
             print(text, file=sys.stderr, flush=True)
 
-    options = Options(width, components, epochs, seed, say)
-    types = types or {}
+    given = TableOptions(**options)
+    settings = Options(given.width, given.components, given.epochs, given.random_state, say)
+    # The columns of an array are named by their positions. One name or rule may come by itself.
+    types = {str(name): kind for name, kind in (given.types or {}).items()}
+    bounds = {str(name): ends for name, ends in (given.bounds or {}).items()}
+    drop, rules = (
+        [t] if isinstance(t, str) else list(map(str, t)) for t in (given.drop, given.rules)
+    )
     if not isinstance(table, Parsed):
         table = parse(with_text_names(table), literal=literal_columns(types, drop))
     frame = table.values
     columns = infer_columns(frame, types, drop, bounds)
-    schema = find_schema(columns, frame, at_most, rules, find_rules)
+    schema = find_schema(columns, frame, given.at_most, rules, given.find_rules)
     _report_columns(schema, len(frame))
     say(f"{len(frame):,} rows\n{describe_schema(schema)}")
     styles = {c.name: table.styles[c.name] for c in columns if suits(table.styles.get(c.name), c)}
@@ -70,8 +77,8 @@ def fit_table(
     held_out = None
     if validation is not None:
         parsed = parse(with_text_names(validation), columns=columns, styles=styles)
-        held_out = _nonempty_rows(schema, parsed.values)
-    mixture, fits = learn(schema.variables, _nonempty_rows(schema, frame), held_out, options)
+        held_out = schema.known(schema.read(parsed.values))
+    mixture, fits = learn(schema, schema.known(schema.read(frame)), held_out, settings)
     tallies = tally(schema.columns, frame)
     return TableModel(schema.columns, mixture, None, None, styles, fits, tallies, schema.rules)
 
@@ -107,11 +114,3 @@ def _report_columns(schema: Schema, row_count: int) -> None:
         elif isinstance(column, Numbers) and column.cdf.sentinels:
             far = " and ".join(column.texts(column.cdf.sentinel_values))
             note(f"{start} holds {far}, far from the rest and so never averaged.")
-
-
-def _nonempty_rows(schema: Schema, frame: pd.DataFrame) -> np.ndarray:
-    states = schema.states(schema.known(schema.read(frame)))
-    states = states[~np.isnan(states).all(axis=1)]
-    if not len(states):
-        raise ValueError("The validation rows hold no value that the model could be scored on.")
-    return states

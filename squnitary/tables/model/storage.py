@@ -1,6 +1,10 @@
-"""A table's model file: an ordinary model file whose metadata describes the columns."""
+"""A table's model file: an ordinary model file whose metadata describes the columns and rules.
+
+The metadata of earlier releases is converted on loading, and gives the same scores.
+"""
 
 import os
+from typing import Any
 
 import msgspec
 
@@ -12,7 +16,6 @@ from squnitary.tables.columns.column import Ignored
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.columns.styles import Style
 from squnitary.tables.model.fits import Fits
-from squnitary.tables.model.migration import from_version_3
 from squnitary.tables.model.tallies import Tallies, are_sound
 from squnitary.tables.rules.blanks import Blank
 from squnitary.tables.rules.formulas import Formula
@@ -22,6 +25,7 @@ from squnitary.tables.rules.residuals import Residual
 from squnitary.tables.rules.schema import Schema
 
 VERSION = 4
+Json = dict[str, Any]
 
 
 class Metadata(msgspec.Struct):
@@ -80,3 +84,43 @@ def _has_one_tree(mixture: Mixture) -> bool:
         return False
     sums = [layer for layer in circuit.layers if isinstance(layer, Sum)]
     return all([type(circuit.layers[n]) for n in layer.inputs] == [Kronecker] for layer in sums)
+
+
+def from_version_3(columns: list[Json]) -> tuple[list[Json], list[Json]]:
+    """The columns and the rules. Versions 1 and 2 only lack some of version 3's fields.
+
+    Rules were then fields of their columns, and had no exceptions.
+    """
+    columns = [dict(column) for column in columns]
+    sources = [column for column in columns if column.get("determines")]
+    sources.sort(key=lambda source: -len(source["labels"]))
+    targets = {name for source in sources for name, _ in source["determines"]}
+    rules = []
+    for source in sources:
+        entries = [{"target": name, "values": values} for name, values in source["determines"]]
+        lookup = {"type": "lookup", "source": source["name"], "entries": entries}
+        rules.append(lookup | {"is_inner": source["name"] in targets})
+    for column in columns:
+        name = column["name"]
+        if column.get("flag_of") is not None:
+            blank = {"type": "blank", "target": column["flag_of"], "flag": name}
+            rules.append(blank | _fields(column, "has_strays"))
+        if formula := column.get("formula"):
+            expression = formula | {"operation": "product" if formula["is_product"] else "sum"}
+            rules.append({"type": "formula", "target": name, "expression": expression})
+        if column.get("gap_of"):
+            low, high = column["gap_of"]
+            base = {"operation": "sum", "terms": [[low, 1]], "constant": 0}
+            rules.append({"type": "residual", "target": high, "base": base, "residual": name})
+            column["is_written"] = False
+        for high in column.get("at_most", ()):
+            rules.append({"type": "order", "low": name, "high": high})
+        if column.get("type") == "numbers":
+            column["cycle"] = column.get("daily")
+            column["cdf"] = _fields(column, "transform", "cycle", "sentinels")
+            column["form"] = _fields(column, "zone", "compact", "clock")
+    return columns, rules
+
+
+def _fields(column: Json, *names: str) -> Json:
+    return {name: column[name] for name in names if name in column}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from squnitary.models import Mixture
-from squnitary.tables.columns.column import Values
+from squnitary.tables.columns.column import Values, looked_up
 from squnitary.tables.model import inquiry
 from squnitary.tables.rules.rule import BREACH
 from squnitary.tables.rules.schema import Schema
@@ -31,8 +31,8 @@ def surprises(schema: Schema, mixture: Mixture, usual: np.ndarray, observed: Val
     results = {}
     for name, column in schema.modelled.items():
         # A rare label's share of its state. For a value far out in its bin, that of the tails.
-        states = np.nan_to_num(column.encode(known[name]).states, nan=-1).astype(int)
-        log_share = column.log_tail(known[name]) - np.log(np.append(column.masses, 1))[states]
+        mass = looked_up(column.masses, column.encode(known[name]).states, 1)
+        log_share = column.log_tail(known[name]) - np.log(mass)
         total = of_states.get(name, 0) - np.minimum(log_share, 0)
         results[name] = np.where(np.isnan(known[name]), np.nan, total)
     for rule in schema.rules:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.columns.parsing import Options, Parsed, parse
 from squnitary.tables.columns.styles import Style
 from squnitary.tables.files.parquet import as_pandas, filled_frame
-from squnitary.tables.files.results import suits
+from squnitary.tables.files.writing import suits
 from squnitary.tables.model import answers, drawing, inquiry, storage, surprise
 from squnitary.tables.model.conditions import Given, read_given
 from squnitary.tables.model.fits import Fits
@@ -92,10 +92,8 @@ class TableModel:
             seed: Fixes the draws. A row's also depend on its cells and, in a frame of pandas, on
                 its index, but not on the other rows.
         """
-        has_index = isinstance(frame, pd.DataFrame)
-        return filled_frame(
-            frame, partial(self._filled, method=method, seed=seed, has_index=has_index)
-        )
+        index = frame.index if isinstance(frame, pd.DataFrame) else None
+        return filled_frame(frame, lambda values: self._filled(values, method, seed, index))
 
     def intervals(self, frame: IntoDataFrame, level: float = 0.9) -> pd.DataFrame:
         """How sure each imputation is.
@@ -119,7 +117,7 @@ class TableModel:
         frame = self._parsed(frame).values
         schema = self._schema
         given = drawing.as_given(schema, schema.read(frame))
-        certainties = answers.certainties(schema, self.mixture, given, coverage)
+        certainties = self._answers.certainties(given, coverage)
         result = {}
         for column in self._written_columns(frame):
             name = column.name
@@ -153,7 +151,7 @@ class TableModel:
         require_count("The number of rows", n, 0, MAX_CELLS // len(self.columns))
         schema = self._schema
         row = read_given(schema, given or {})
-        values, _ = drawing.sample(schema, self.mixture, row, n, seed, schema.modelled)
+        values, _ = self._answers.sample(row, n, seed, schema.modelled)
         cells = {}
         for column in self.columns:
             if isinstance(column, Ignored) and column.made_up is not None:
@@ -183,13 +181,13 @@ class TableModel:
         if isinstance(column, Numbers) and name in given and column.is_point(row.conditions[name]):
             raise ValueError(f"The range given for {name!r} is too narrow to ask about.")
         if name not in schema.blanks or name in given:
-            return answers.marginal_given(schema, self.mixture, row, column).describe()
+            return self._answers.marginal_given(row, column).describe()
         flag = schema.blanks[name].flag
         is_empty = self.query(flag, given).to_dict()[True]
         if is_empty > 1 - PROVEN:
             return pd.Series({"P(empty)": 1.0}, name=name).rename_axis("statistic")
         row = read_given(schema, {**given, flag: False})
-        answer = answers.marginal_given(schema, self.mixture, row, column).describe()
+        answer = self._answers.marginal_given(row, column).describe()
         answer = answer if isinstance(column, Numbers) else answer * (1 - is_empty)
         last = pd.Series({"P(empty)": is_empty}, name=answer.name).rename_axis(answer.index.name)
         return pd.concat([answer, last])  # pyright: ignore[reportReturnType]
@@ -220,6 +218,10 @@ class TableModel:
     def _schema(self) -> Schema:
         return Schema(self.columns, self.rules)
 
+    @cached_property
+    def _answers(self) -> answers.Answers:
+        return answers.Answers(self._schema, self.mixture)
+
     def _written_columns(self, frame: pd.DataFrame) -> list[Column]:
         modelled = self._schema.modelled.values()
         return [column for column in modelled if column.is_written and column.name in frame.columns]
@@ -236,7 +238,7 @@ class TableModel:
         frame: pd.DataFrame,
         method: str,
         seed: int,
-        has_index: bool,
+        index: pd.Index | None,
         labels: Mapping[str, pd.Series] | None = None,
     ) -> pd.DataFrame:
         """`impute` for pandas. `labels` has the real ones of some columns with pseudonyms."""
@@ -247,9 +249,9 @@ class TableModel:
         plain, styles, _ = self._parsed(result)
         given = drawing.as_given(schema, schema.read(plain))
         if method == "draw":
-            values = self._drawn(given, seed, frame.index if has_index else None)
+            values = self._drawn(given, seed, index)
         else:
-            values = answers.best_guesses(schema, self.mixture, given, method)
+            values = self._answers.best_guesses(given, method)
         for column in self._written_columns(result):
             name = column.name
             cells = plain.loc[:, name]
@@ -259,9 +261,7 @@ class TableModel:
             like = (labels or {}).get(name, cells)
             new = column.decode(values[name][holes], like)
             if getattr(column, "salt", None) and not new.isin(like).all():
-                note(
-                    f"Column {name!r} gets pseudonyms for the labels that this table does not hold."
-                )
+                note(f"Column {name!r} gets pseudonyms for labels that this table lacks.")
             style = styles.get(name) if suits(styles.get(name), column) else None
             result[name] = filled(result.loc[:, name], holes, new, style)
         return result.set_axis(frame.columns, axis=1)
@@ -278,9 +278,8 @@ class TableModel:
         seeds += pd.Series(seeds).groupby(seeds).cumcount().to_numpy(np.uint64)
         rng = np.random.default_rng(seed)
         mixture = self.mixture if self.fits is None else self.fits.draw(self.mixture, rng)
-        drawn = drawing.completions(
-            self._schema, mixture, drawing.some_rows(given, rows), seeds[rows]
-        )
+        drawer = drawing.Drawer(self._schema, mixture)
+        drawn = drawer.completions(drawing.some_rows(given, rows), seeds[rows])
         for name in values:
             values[name][rows] = drawn[name]
         return values

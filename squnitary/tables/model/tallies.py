@@ -4,7 +4,6 @@ The fields of these classes are stored in model files, so their names cannot cha
 """
 
 import itertools
-from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 from scipy.special import rel_entr
 
 from squnitary.tables.columns.categories import Categories
-from squnitary.tables.columns.column import Column, Ignored, modelled_columns
+from squnitary.tables.columns.column import Column, Described, modelled_columns
 from squnitary.tables.columns.numbers import Numbers
 
 GROUPS = 16  # the most for a column
@@ -44,9 +43,7 @@ class Tallies(msgspec.Struct, frozen=True):
     pairs: tuple[PairTally, ...]
 
 
-def tally(
-    columns: Sequence[Column | Ignored], frame: pd.DataFrame, like: Tallies | None = None
-) -> Tallies:
+def tally(columns: Described, frame: pd.DataFrame, like: Tallies | None = None) -> Tallies:
     """Count the rows of `frame`, in the groups and pairs of `like` if that is given."""
     shown = shown_columns(columns)
     all_cuts = (
@@ -73,13 +70,13 @@ def tally(
     )
 
 
-def shown_columns(columns: Sequence[Column | Ignored]) -> list[Column]:
+def shown_columns(columns: Described) -> list[Column]:
     """The columns that are counted."""
     modelled = modelled_columns(columns).values()
     return [c for c in modelled if c.is_written and c.kind != "constant"][:MOST_COLUMNS]
 
 
-def are_sound(tallies: Tallies, columns: Sequence[Column | Ignored]) -> bool:
+def are_sound(tallies: Tallies, columns: Described) -> bool:
     """Whether stored tallies have the shapes that these columns give."""
     shown = shown_columns(columns)
     if [column.name for column in shown] != [each.name for each in tallies.columns]:

@@ -10,7 +10,7 @@ from squnitary.tables.columns.cells import as_numbers
 from squnitary.tables.columns.column import Column, Values
 from squnitary.tables.columns.names import unused_name
 from squnitary.tables.rules.lookups import LEAST_EVIDENCE, Entry, as_entry, possible_sources
-from squnitary.tables.rules.rule import Columns, Draft, Rule, exception_rate, most_exceptions
+from squnitary.tables.rules.rule import Columns, Draft, Names, Rule, exception_rate, most_exceptions
 
 
 class Blank(Rule, frozen=True, tag="blank"):
@@ -23,22 +23,10 @@ class Blank(Rule, frozen=True, tag="blank"):
     target: str
     flag: str
     has_strays: bool = False
+    is_arithmetic = False
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (self.flag,)
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return ()  # the flag says only whether there is a value, and not which
-
-    @property
-    def linked(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def members(self) -> tuple[str, ...]:
-        return (self.flag, self.target)
+    def roles(self) -> tuple[Names, Names, Names]:
+        return (self.flag,), (), (self.target,)  # the flag does not say which value there is
 
     def is_sound(self, columns: Columns) -> bool:
         is_named = {self.target, self.flag} <= set(columns)
@@ -68,7 +56,10 @@ def add_blanks(
     """
     holes = pd.DataFrame({name: np.isnan(values[name]) for name in columns})
     names = [name for name in holes.columns[holes.any()] if columns[name].is_written]
-    declared = [*declared, *(name for name in names if _is_box(columns[name], holes[name].mean()))]
+    declared = [
+        *declared,
+        *(name for name in names if _is_box(columns[name], np.isnan(values[name]).mean())),
+    ]
     holes = holes.loc[:, [name for name in names if search or name in declared]]
     best: dict[str, tuple[int, str, np.ndarray, bool]] = {}
     for source in possible_sources(columns) if len(holes.columns) else ():

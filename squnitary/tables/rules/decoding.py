@@ -30,7 +30,7 @@ def decode(schema: Schema, draft: Draft, conditions: Conditions) -> None:
     One column after another takes its proposals, and each time the rules give what they can.
     """
     _follow_rules(schema, draft)
-    equations = {name for rule in schema.of_kind(Formula) for name in rule.linked}
+    equations = {name for rule in schema.of_kind(Formula) for name in rule.members}
     for name in _turns(schema, conditions):
         if name not in draft.proposals or not draft.is_open(name).any():
             continue
@@ -52,18 +52,20 @@ def faults(schema: Schema, draft: Draft, conditions: Conditions) -> np.ndarray:
     # A table ends where it does only because time had not gone on. So a given date frees the rest.
     dates = [name for name, column in schema.linked.items() if column.kind in SECONDS]
     is_dated = np.any([~draft.is_new[name] | (name in conditions) for name in dates], axis=0)
-    for name, column in schema.linked.items():
+    for name in {name for rule in schema.rules if rule.is_arithmetic for name in rule.members}:
+        column = schema.linked[name]
         values = np.where(draft.is_new[name], column.ordinary(draft.values[name]), np.nan)
+        # A value that a label gives may have been through single precision.
+        slack = np.minimum(2e-7 * np.abs(values), column.step / 4)
         for fault, is_firm in ((BROKEN, column.is_written), (BEYOND, False)):
             low, high = column.limits(conditions.get(name), is_firm)
             is_binding = column.is_written if fault == BROKEN else ~(is_dated & (name in dates))
-            total += fault * (((values < low) | (values > high)) & is_binding)
-        is_off = np.abs(column.on_steps(values) - values) > 0
+            total += fault * (((values + slack < low) | (values - slack > high)) & is_binding)
+        is_off = np.abs(column.on_steps(values) - values) > slack
         if column.cdf.cycle is not None:
             is_off |= column.cdf.cycle.is_closed(values)
-        total += OFF_STEP * (
-            is_off & column.is_written & (draft.noise is not None or not column.is_coarse)
-        )
+        is_mean = draft.noise is None and column.is_coarse
+        total += OFF_STEP * (is_off & (column.is_written and not is_mean))
     return total
 
 
@@ -108,16 +110,19 @@ def _turns(schema: Schema, conditions: Conditions) -> list[str]:
 
 
 def _follow_rules(schema: Schema, draft: Draft, changed: str | None = None) -> None:
-    """Let the rules settle what they can: all of them, or those that a changed column wakes."""
+    """Let the rules settle what they can: all of them, or those that a changed column wakes.
+
+    The earliest goes first each time. So a formula, which leaves no choice, beats a residual.
+    """
     members = [{*rule.inputs, *rule.targets} for rule in schema.rules]
-    waiting = [place for place, names in enumerate(members) if changed is None or changed in names]
+    waiting = {place for place, names in enumerate(members) if changed is None or changed in names}
     while waiting:
-        place = waiting.pop(0)
+        place = min(waiting)
         before = {name: np.isnan(draft.values[name]).sum() for name in members[place]}
         schema.rules[place].decode(schema.modelled, draft)
         filled = {name for name in before if np.isnan(draft.values[name]).sum() < before[name]}
-        woken = [other for other, names in enumerate(members) if names & filled and other != place]
-        waiting += [other for other in woken if other not in waiting]
+        waiting |= {other for other, names in enumerate(members) if names & filled}
+        waiting.remove(place)
 
 
 def _settle_in_equations(schema: Schema, draft: Draft, column: Numbers) -> None:
@@ -150,11 +155,4 @@ def _settle_in_equations(schema: Schema, draft: Draft, column: Numbers) -> None:
 
 def _misfit(schema: Schema, draft: Draft) -> np.ndarray:
     """(rows,) the sum over the formulas of which the row is no exception."""
-    return np.sum(
-        [
-            rule.misfit(schema.modelled, draft.values)
-            * ~draft.exceptions(rule.target, rule.exceptions)
-            for rule in schema.of_kind(Formula)
-        ],
-        axis=0,
-    )
+    return np.sum([rule.misfit(schema.modelled, draft) for rule in schema.of_kind(Formula)], axis=0)

@@ -1,6 +1,6 @@
 """Sums, products and ages of columns, and the regressions that suggest them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -8,7 +8,7 @@ import numpy as np
 
 from squnitary.tables.columns.cells import SECONDS
 from squnitary.tables.columns.column import Values
-from squnitary.tables.columns.numbers import Numbers
+from squnitary.tables.rules.rule import Ordered
 
 MOST_COLUMNS = 100  # that are searched
 MOST_TERMS = 24
@@ -97,7 +97,7 @@ class Relation(NamedTuple):
     clarity: float
 
 
-def find_relations(columns: Mapping[str, Numbers], values: Values) -> list[Relation]:
+def find_relations(columns: Ordered, values: Values) -> list[Relation]:
     """The close regressions among the first `MOST_COLUMNS` columns, the products first."""
     relations = []
     for operation in ("product", "sum"):

@@ -15,6 +15,8 @@ from squnitary.tables.rules.expressions import LEAST_ROWS, MOST_COLUMNS, Express
 from squnitary.tables.rules.rule import (
     Columns,
     Draft,
+    Names,
+    Ordered,
     Rule,
     describe_rate,
     exception_rate,
@@ -35,13 +37,8 @@ class Formula(Rule, frozen=True, tag="formula"):
     expression: Expression
     exceptions: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.expression.names
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return (self.target,)
+    def roles(self) -> tuple[Names, Names, Names]:
+        return self.expression.names, (self.target,), ()
 
     def rate(self, target: str) -> float:
         return self.exceptions
@@ -50,17 +47,15 @@ class Formula(Rule, frozen=True, tag="formula"):
         return self._solutions(columns, values, None)
 
     def verdicts(self, columns: Columns, values: Values) -> Values:
-        has_hole = np.isnan([values[name] for name in self.linked]).any(axis=0)
+        has_hole = np.isnan([values[name] for name in self.members]).any(axis=0)
         return {self.target: np.where(has_hole, np.nan, self._holds(columns, values))}
 
     def decode(self, columns: Columns, draft: Draft) -> None:
-        was_settled = ~np.isnan(draft.values[self.target])
+        was_drawn = ~np.isnan(draft.values[self.target]) & draft.is_new[self.target]
         offsets = draft.uniforms(f"{self.target} before rounding") - 0.5
         for name, solution in self._solutions(columns, draft.values, offsets).items():
             # A target that was only drawn from a range gives way to its inputs' steps.
-            rows = (
-                draft.is_open(name) & ~np.isnan(solution) & was_settled & draft.is_new[self.target]
-            )
+            rows = draft.is_open(name) & ~np.isnan(solution) & was_drawn
             column = ordered(columns, name)
             draft.settle(name, np.where(rows, column.on_steps(solution), solution))
             if rows.any():
@@ -71,10 +66,11 @@ class Formula(Rule, frozen=True, tag="formula"):
             rows &= ~np.isnan(self.expression(draft.values) + draft.values[self.target])
             draft.values[self.target][rows] = draft.proposals[self.target][rows]
 
-    def misfit(self, columns: Columns, values: Values) -> np.ndarray:
+    def misfit(self, columns: Columns, draft: Draft) -> np.ndarray:
         """(rows,) by how much the equation is missed, with its sign. 0 if it is met or is open."""
-        errors = np.nan_to_num(values[self.target] - self.expression(values))
-        return np.where(self._holds(columns, values), 0, errors)
+        errors = np.nan_to_num(draft.values[self.target] - self.expression(draft.values))
+        is_met = self._holds(columns, draft.values) | draft.exceptions(self.target, self.exceptions)
+        return np.where(is_met, 0, errors)
 
     def describe(self) -> str:
         return f"{self.target!r} = {self.expression}{describe_rate(self.exceptions)}"
@@ -83,7 +79,7 @@ class Formula(Rule, frozen=True, tag="formula"):
         """Whether each target lies as near to its expression as rounding explains."""
         found = values[self.target]
         is_sum = self.expression.operation == "sum"
-        size = np.abs([values[name] for name in (self.linked if is_sum else self.targets)]).max(0)
+        size = np.abs([values[name] for name in (self.members if is_sum else self.targets)]).max(0)
         step = ordered(columns, self.target).step
         # A column without a step may have been through single precision.
         slack = step / 2 + 1e-14 * size if step else 1e-6 * size
@@ -98,12 +94,12 @@ class Formula(Rule, frozen=True, tag="formula"):
         target lay before rounding, in steps. If they are None, that hole stays.
         """
         target = ordered(columns, self.target)
-        holes = np.isnan([values[name] for name in self.linked])
+        holes = np.isnan([values[name] for name in self.members])
         solutions = {}
-        for name, is_only in zip(self.linked, holes & (holes.sum(axis=0) == 1), strict=True):
+        for name, is_only in zip(self.members, holes & (holes.sum(axis=0) == 1), strict=True):
             if not is_only.any():
                 continue
-            rows = {other: values[other][is_only] for other in self.linked}
+            rows = {other: values[other][is_only] for other in self.members}
             solutions[name] = values[name].copy()
             if name == self.target:
                 solutions[name][is_only] = target.on_steps(self.expression(rows))
@@ -131,10 +127,7 @@ def age_expression(first: Numbers, last: Numbers, year: float = 0) -> Expression
 
 
 def find_formulas(
-    columns: Mapping[str, Numbers],
-    values: Values,
-    relations: Sequence[Relation],
-    declared: Sequence[Formula],
+    columns: Ordered, values: Values, relations: Sequence[Relation], declared: Sequence[Formula]
 ) -> list[Formula]:
     """The declared formulas, and those that hardly a row breaks."""
     formulas = {formula.target: formula for formula in declared}
@@ -163,10 +156,7 @@ def _replaces(new: Expression, old: Expression) -> bool:
 
 
 def _candidates(
-    columns: Mapping[str, Numbers],
-    values: Values,
-    relations: Sequence[Relation],
-    formulas: Mapping[str, Formula],
+    columns: Ordered, values: Values, relations: Sequence[Relation], formulas: Mapping[str, Formula]
 ) -> Iterator[Iterator[tuple[str, Expression]]]:
     """Groups of (target, expression) of which one may hold, the most natural first.
 
@@ -192,7 +182,7 @@ def _candidates(
             is_near = all(abs(w - signs.get(n, 0)) < 0.1 for n, w in relation.weights.items())
             is_plain = len(signs) > 1 and set(signs.values()) <= {1, -1}
             # A formula that is already known is found again from each of its columns.
-            is_new = all(set(formula.linked) != set(signs) for formula in formulas.values())
+            is_new = all(set(formula.members) != set(signs) for formula in formulas.values())
             if is_near and is_plain and is_new and signs not in choices:
                 choices.append(signs)
         yield itertools.chain.from_iterable(
@@ -202,7 +192,7 @@ def _candidates(
 
 
 def _arrangements(
-    columns: Mapping[str, Numbers],
+    columns: Ordered,
     values: Values,
     signs: Mapping[str, int],
     is_product: bool,
@@ -233,7 +223,7 @@ def _arrangements(
 
 
 def _with_exceptions(
-    columns: Mapping[str, Numbers], values: Values, formula: Formula
+    columns: Ordered, values: Values, formula: Formula
 ) -> tuple[int, Formula | None]:
     """The number of rows that break the formula, and it with its rate if the rows prove it."""
     kept = formula.verdicts(columns, values)[formula.target]

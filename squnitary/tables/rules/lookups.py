@@ -4,7 +4,6 @@ The determining column is called the source. A one-hot group is the same thing w
 is not written: the name of the member that is set.
 """
 
-import itertools
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Annotated
@@ -15,7 +14,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from squnitary.tables.columns.categories import Categories
-from squnitary.tables.columns.column import Column, Values
+from squnitary.tables.columns.column import Column, Values, looked_up
 from squnitary.tables.columns.names import unused_name
 from squnitary.tables.rules.rule import (
     PROVEN,
@@ -23,6 +22,7 @@ from squnitary.tables.rules.rule import (
     Columns,
     Conditions,
     Draft,
+    Names,
     Rule,
     Terms,
     describe_rate,
@@ -59,23 +59,15 @@ class Lookup(Rule, frozen=True, tag="lookup"):
     source: str
     entries: Annotated[tuple[Entry, ...], msgspec.Meta(min_length=1)]
     is_inner: bool = False
+    is_arithmetic = False
 
     @cached_property
     def tables(self) -> Values:
         """For each target, (labels,) values with NaN for None."""
         return {entry.target: np.array(entry.values, float) for entry in self.entries}
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (self.source,)
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return tuple(self.tables)
-
-    @property
-    def linked(self) -> tuple[str, ...]:
-        return ()
+    def roles(self) -> tuple[Names, Names, Names]:
+        return (self.source,), tuple(self.tables), ()
 
     def rate(self, target: str) -> float:
         return self.entries[self.targets.index(target)].rate
@@ -100,7 +92,7 @@ class Lookup(Rule, frozen=True, tag="lookup"):
         for name, table in {self.source: np.arange(allowed.shape[1]), **self.tables}.items():
             first = table[allowed.argmax(axis=1)]
             agreed = np.where((~allowed | (table == first[:, None])).all(axis=1), first, np.nan)
-            implied = np.where(known, _at(table, labels), agreed[case_of_row])
+            implied = np.where(known, looked_up(table, labels), agreed[case_of_row])
             result[name] = np.where(np.isnan(values[name]), implied, values[name])
         return result
 
@@ -111,7 +103,7 @@ class Lookup(Rule, frozen=True, tag="lookup"):
         labels = np.where(np.isfinite(labels), labels, allowed.argmax(axis=1)[case_of_row])
         result = {}
         for name, table in self.tables.items():
-            expected = _at(table, labels)
+            expected = looked_up(table, labels)
             is_silent = np.isnan(expected) | np.isnan(values[name])
             result[name] = np.where(is_silent, np.nan, ~_differ(expected, values[name]))
         return result
@@ -128,8 +120,8 @@ class Lookup(Rule, frozen=True, tag="lookup"):
                 states, log_factor = columns[name].encode(values[name])
                 expected = self._expected_states(columns[name], values[self.source])
                 masses = columns[name].masses
-                share = np.nan_to_num(_at(masses, states), nan=1)
-                share /= 1 - np.nan_to_num(_at(masses, expected)) + 1e-9
+                share = looked_up(masses, states, 1)
+                share /= 1 - looked_up(masses, expected, 0) + 1e-9
                 terms.replace(name, kept == 0, log_factor + np.log(np.minimum(share, 1)))
         super().weigh(columns, values, terms)
 
@@ -138,9 +130,8 @@ class Lookup(Rule, frozen=True, tag="lookup"):
         allowed = start
         for name, table in self.tables.items():
             if name in conditions:
-                narrowed = allowed & (
-                    columns[name].meets(table, conditions[name]) | np.isnan(table)
-                )
+                is_met = columns[name].meets(table, conditions[name]) | np.isnan(table)
+                narrowed = allowed & is_met
                 is_possible = narrowed.any() or self.rate(name) >= PROVEN
                 require_possible(is_possible, f"no label of {self.source!r} goes with them")
                 allowed = narrowed if narrowed.any() else allowed
@@ -150,9 +141,9 @@ class Lookup(Rule, frozen=True, tag="lookup"):
     def decode(self, columns: Columns, draft: Draft) -> None:
         labels = draft.values[self.source]
         for name, table in self.tables.items():
-            draft.settle(name, _at(table, labels))
+            draft.settle(name, looked_up(table, labels))
             rows = draft.exceptions(name, self.rate(name))
-            rows = rows & ~np.isnan(_at(table, labels) + draft.values[name])
+            rows = rows & ~np.isnan(looked_up(table, labels) + draft.values[name])
             if draft.noise is not None and rows.any():
                 column = columns[name]
                 # Any state but the expected one, in proportion to its mass.
@@ -169,7 +160,7 @@ class Lookup(Rule, frozen=True, tag="lookup"):
         return f"{self.source!r} determines {targets}"
 
     def _expected_states(self, target: Column, labels: np.ndarray) -> np.ndarray:
-        return _at(target.encode(self.tables[target.name]).states, labels)
+        return looked_up(target.encode(self.tables[target.name]).states, labels)
 
     def _open_labels(self, values: Values) -> Cases:
         """Which labels agree with the targets. A row that has a label of the source allows any.
@@ -283,9 +274,7 @@ def add_entries(
         passed = []
         if searched:
             usual = first_rows.groupby(labels[:_SCREENED_ROWS]).transform("median")
-            passed = itertools.compress(
-                searched, ((first_rows - usual).abs() > 0).sum() <= telling / 10
-            )
+            passed = first_rows.columns[((first_rows - usual).abs() > 0).sum() <= telling / 10]
         found = entries.setdefault(source.name, [])
         taken = [column.name for column in ranked[: place + 1]]
         # What a target determines, its source does too.
@@ -330,11 +319,6 @@ def _is_coarser(target: Column, source: Categories) -> bool:
     """Whether the target keeps its variable: a region pools the few rows of many cities."""
     is_labelled = isinstance(target, Categories)
     return is_labelled and max(len(target.labels), _FEW_LABELS) < len(source.labels)
-
-
-def _at(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """table[positions], with NaN for a position that is not finite."""
-    return np.append(table, np.nan)[np.where(np.isfinite(positions), positions, -1).astype(int)]
 
 
 def _differ(expected: np.ndarray, found: np.ndarray) -> np.ndarray:

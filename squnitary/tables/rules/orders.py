@@ -5,18 +5,20 @@ itself. `Order` is the constraint for the other cases: rows that have only the t
 with several partners. Draws that break it are rejected.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
 from squnitary.tables.columns.cells import SECONDS
 from squnitary.tables.columns.column import Values
-from squnitary.tables.columns.numbers import Numbers
+from squnitary.tables.columns.numbers import AMOUNTS, Numbers
 from squnitary.tables.rules.rule import (
     Columns,
     Conditions,
     Draft,
+    Names,
+    Ordered,
     Rule,
     most_exceptions,
     ordered,
@@ -39,13 +41,8 @@ class Order(Rule, frozen=True, tag="order"):
     low: str
     high: str
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (self.low, self.high)
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return ()
+    def roles(self) -> tuple[Names, Names, Names]:
+        return (self.low, self.high), (), ()
 
     def compared(self, columns: Columns, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """The two columns in one unit, with NaN for a sentinel."""
@@ -98,24 +95,17 @@ def are_comparable(first: Numbers, second: Numbers) -> bool:
     """Whether both hold numbers, both durations, or both dates or times by one clock."""
     if {first.kind, second.kind} == set(SECONDS):
         return True  # a date has no zone
-    units = [
-        (
-            column.kind in SECONDS,
-            column.kind == "duration",
-            column.form.zone and column.form.zone.name,
-        )
-        for column in (first, second)
-    ]
-    return units[0] == units[1]
+    zones = {column.form.zone and column.form.zone.name for column in (first, second)}
+    return len(zones) == 1 and (
+        first.kind == second.kind or {first.kind, second.kind} == set(AMOUNTS)
+    )
 
 
-def find_orders(columns: Mapping[str, Numbers], values: Values) -> list[Order]:
+def find_orders(columns: Ordered, values: Values) -> list[Order]:
     """The pairs of one kind whose order holds in the rows, and not just from their ranges."""
     names = [name for name in columns if len(pd.unique(values[name])) > _LEAST_VALUES]
-    scaled = [columns[n].ordinary(values[n]) for n in names]
-    scaled = [
-        v // _DAY if columns[n].kind == "time" else v for n, v in zip(names, scaled, strict=True)
-    ]
+    scaled = {name: columns[name].ordinary(values[name]) for name in names}
+    scaled = [v // _DAY if columns[name].kind == "time" else v for name, v in scaled.items()]
     first_rows = np.array([cells[:_SCREENED_ROWS] for cells in scaled])
     tenths = np.array([np.nanquantile(cells, [0.1, 0.9]) for cells in scaled])
     orders = []
@@ -133,7 +123,7 @@ def find_orders(columns: Mapping[str, Numbers], values: Values) -> list[Order]:
     return orders
 
 
-def _is_shown(order: Order, columns: Mapping[str, Numbers], values: Values) -> bool:
+def _is_shown(order: Order, columns: Ordered, values: Values) -> bool:
     low, high = order.compared(columns, values)
     complete = ~np.isnan(low + high)
     low, high = low[complete], high[complete]

@@ -24,6 +24,7 @@ from squnitary.tables.rules.rule import (
     PROVEN,
     Columns,
     Draft,
+    Names,
     Rule,
     Terms,
     exception_rate,
@@ -55,17 +56,8 @@ class Residual(Rule, frozen=True, tag="residual"):
     sign: Literal[1, -1] = 1
     is_tight: bool = True
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.base.names
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return (self.target,)
-
-    @property
-    def linked(self) -> tuple[str, ...]:
-        return (*self.inputs, self.target, self.residual)
+    def roles(self) -> tuple[Names, Names, Names]:
+        return self.base.names, (self.target,), (self.residual,)
 
     @property
     def is_ratio(self) -> bool:
@@ -119,9 +111,8 @@ class Residual(Rule, frozen=True, tag="residual"):
         target = ordered(columns, self.target)
         if target.cdf.sentinels:
             proposals = draft.proposals[self.target]
-            draft.settle(
-                self.target, np.where(target.cdf.is_sentinel(proposals), proposals, np.nan)
-            )
+            is_sentinel = target.cdf.is_sentinel(proposals)
+            draft.settle(self.target, np.where(is_sentinel, proposals, np.nan))
         uniforms = draft.noise(f"{self.target} before rounding")
         residuals = draft.proposals[self.residual]
         solved = self.inputs if self.is_tight else ()
@@ -210,25 +201,21 @@ def add_residuals(
     candidates += [c for relation in relations for c in _of_relation(columns, values, relation)]
     # The user's orders go first. Of equal gains the last wins, whose target is the later column.
     candidates.reverse()
-    candidates.sort(
-        key=lambda candidate: (candidate.order not in declared, -round(candidate.gain, 1))
-    )
+    candidates.sort(key=lambda c: (c.order not in declared, -round(c.gain, 1)))
     chosen: list[Rule] = []
     orders = list(declared)
     for gain, rule, order in candidates:
         earlier = [*rules, *chosen]
         members = {*rule.inputs, rule.target}
-        is_repeated = any(len(members & set(other.linked)) > 1 for other in earlier)
+        is_repeated = any(
+            len(members & set(other.members)) > 1 for other in earlier if other.is_arithmetic
+        )
         is_free = all(rule.target not in other.targets for other in earlier)
         if is_repeated or not is_free or in_order(links([*earlier, rule])) is None:
             continue
         name = unused_name(rule.residual, {*taken, *columns})
         rule = replace(rule, residual=name, is_tight=bool(gain >= _TIGHT_GAIN))
-        rate = (
-            0.0
-            if order is None or order in declared
-            else exception_rate(order.kept(columns, values))
-        )
+        rate = exception_rate(order.kept(columns, values)) if order and order not in declared else 0
         columns[name] = _fit_residual(columns, values, rule, rate)
         chosen.append(rule)
         # Only an order within a rule binds new rows. Others that hold here may be accidents.
@@ -302,11 +289,8 @@ def _gain(columns: Columns, values: Values, rule: Residual) -> float:
         return -np.inf
     target = ordered(columns, rule.target)
     step = target.step or 1e-6 * np.ptp(target.cdf.training_range)
-    scale = (
-        np.exp(np.log(np.abs(rule.base_values(columns, values)[rows])).mean())
-        if rule.is_ratio
-        else 1
-    )
+    sizes = np.abs(rule.base_values(columns, values)[rows]) if rule.is_ratio else 1
+    scale = np.exp(np.mean(np.log(sizes)))
     # The entropy of a histogram whose bins hold equally many rows, and are at least a step wide.
     before, after = (
         np.log(np.maximum(np.diff(np.quantile(cells, _LEVELS)), step / len(_LEVELS))).mean()
@@ -332,14 +316,7 @@ def _fit_residual(columns: Columns, values: Values, rule: Residual, rate: float)
         residuals = np.append(residuals, residuals[0] + (-1 if rule.is_ratio else 1))
     is_whole = ordered(columns, rule.target).is_whole and not rule.is_ratio
     kind = "integer" if is_whole else "continuous"
-    return describe_values(
-        rule.residual,
-        kind,
-        residuals,
-        grid,
-        ends,
-        (),
-        tuple(tails),
-        (0, 1) if rule.is_ratio else (0,),
-        is_written=False,
-    )  # pyright: ignore[reportArgumentType]
+    shape = {"tails": tuple(tails), "spikes": (0, 1) if rule.is_ratio else ()}
+    return replace(
+        describe_values(rule.residual, kind, residuals, grid, ends, **shape), is_written=False
+    )

@@ -13,7 +13,9 @@ The fields of all rules are stored in model files.
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from typing import ClassVar
 
 import msgspec
 import numpy as np
@@ -29,7 +31,10 @@ _HABIT_RATE = 0.08
 _HABIT_ODDS = 100
 
 Columns = Mapping[str, Column]
+Ordered = Mapping[str, Numbers]
 Conditions = dict[str, np.ndarray]  # for some columns, as `Column.parse_condition` gives them
+Names = tuple[str, ...]
+Noise = Callable[[str], np.ndarray] | None
 Cases = tuple[np.ndarray, np.ndarray]  # a row for each distinct case, and the (rows,) case of each
 
 
@@ -40,11 +45,13 @@ class Terms:
     Attributes:
         states: The state that the circuit is given, or NaN if its variable is summed out.
         factors: What is added to the circuit's log probability.
+        of_rules: The log probability of keeping the rules that a row keeps, and breaking the rest.
         partial: For a variable that is only narrowed down, the likelihoods of its states.
     """
 
     states: Values
     factors: Values
+    of_rules: np.ndarray | float = 0.0
     partial: dict[str, Cases] = field(default_factory=dict)
 
     def replace(self, name: str, rows: np.ndarray, log_factor: np.ndarray | float = 0) -> None:
@@ -70,7 +77,7 @@ class Draft:
     values: Values
     is_new: Values
     proposals: Values
-    noise: Callable[[str], np.ndarray] | None
+    noise: Noise
     is_absent: Values = field(default_factory=dict)
     room: Callable[["Draft", str], np.ndarray | None] = lambda draft, name: None
 
@@ -100,31 +107,37 @@ class Draft:
 
 
 class Rule(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
-    """A relation between columns. Each method does nothing, unless a kind of rule overrides it."""
+    """A relation between columns. Each method does nothing, unless a kind of rule overrides it.
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        """The columns that it reads."""
+    Attributes:
+        is_arithmetic: Whether it ties ordered columns together. Only draws can then give their
+            distributions, which mix several variables.
+    """
+
+    is_arithmetic: ClassVar[bool] = True
+
+    def roles(self) -> tuple[Names, Names, Names]:
+        """The columns that it reads, those that it gives, and any others that it involves."""
         raise NotImplementedError
 
-    @property
-    def targets(self) -> tuple[str, ...]:
-        """The columns that it gives."""
-        raise NotImplementedError
+    @cached_property
+    def inputs(self) -> Names:
+        """The first of `roles`."""
+        return self.roles()[0]
 
-    @property
-    def linked(self) -> tuple[str, ...]:
-        """The columns whose distribution only draws can give, since it mixes several variables."""
-        return (*self.inputs, *self.targets)
+    @cached_property
+    def targets(self) -> Names:
+        """The second."""
+        return self.roles()[1]
 
-    @property
-    def members(self) -> tuple[str, ...]:
-        """All its columns."""
-        return tuple(dict.fromkeys((*self.inputs, *self.targets, *self.linked)))
+    @cached_property
+    def members(self) -> Names:
+        """All three."""
+        return sum(self.roles(), ())
 
     def is_sound(self, columns: Columns) -> bool:
         """Whether it suits these columns, which a damaged file's rule may not."""
-        return all(isinstance(columns.get(name), Numbers) for name in self.linked)
+        return all(isinstance(columns.get(name), Numbers) for name in self.members)
 
     def deduce(self, columns: Columns, values: Values) -> Values:
         """Some columns, with each hole filled that has only one value if the row keeps the rule."""
@@ -145,8 +158,11 @@ class Rule(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     def weigh(self, columns: Columns, values: Values, terms: Terms) -> None:
         """Change the terms of rows from the table's columns to the model's variables."""
         for target, kept in self.verdicts(columns, values).items():
-            terms.replace(target, kept == 1, np.log1p(-self.rate(target)))
-            terms.factors[target] += np.where(kept == 0, np.log(self.rate(target) or BREACH), 0)
+            rate = self.rate(target)
+            terms.replace(target, kept == 1)
+            terms.of_rules += np.select(
+                [kept == 1, kept == 0], list(np.log([1 - rate, rate or BREACH]))
+            )
 
     def restrict(self, columns: Columns, conditions: Conditions) -> None:
         """Add what follows from the conditions. Raises a ValueError if no row meets them."""

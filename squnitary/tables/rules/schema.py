@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from squnitary.tables.columns.cells import as_numbers
-from squnitary.tables.columns.column import Column, Ignored, Values, modelled_columns
+from squnitary.tables.columns.column import Column, Ignored, Values, looked_up, modelled_columns
 from squnitary.tables.columns.names import require_column
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.notes import listed
@@ -75,7 +75,7 @@ class Schema:
     @cached_property
     def linked(self) -> dict[str, Numbers]:
         """The ordered columns that rules tie to others, whose distributions need draws."""
-        names = {name for rule in self.rules for name in (*rule.linked, *rule.targets)}
+        names = {n for r in self.rules for n in (r.members if r.is_arithmetic else r.targets)}
         return {n: c for n, c in self.modelled.items() if n in names and isinstance(c, Numbers)}
 
     @cached_property
@@ -162,12 +162,11 @@ class Schema:
         for name, column in self.modelled.items():
             terms.states[name], terms.factors[name] = column.encode(known[name])
             if column.is_derived:  # it counts by itself where it breaks its rule
-                states = np.nan_to_num(terms.states[name], nan=-1).astype(int)
-                terms.factors[name] += np.log(np.append(column.masses, 1))[states]
+                terms.factors[name] += np.log(looked_up(column.masses, terms.states[name], 1))
         for rule in self.rules:
             rule.weigh(self.modelled, known, terms)
         return Evidence(
             np.stack([terms.states[name] for name in self.places], axis=1, dtype=np.float32),
-            np.sum(list(terms.factors.values()), axis=0),
+            np.sum(list(terms.factors.values()), axis=0) + terms.of_rules,
             {self.places[n]: cases for n, cases in terms.partial.items() if n in self.places},
         )
