@@ -117,16 +117,12 @@ def is_on_host(array: Array) -> bool:
     """Whether NumPy can read it without a transfer."""
     if not isinstance(array, jax.Array):
         return True
-    return is_concrete(array) and [device.platform for device in array.devices()] == ["cpu"]
+    return _is_known(array) and [device.platform for device in array.devices()] == ["cpu"]
 
 
 def is_concrete(tree: Tree) -> bool:
     """Whether the values can be read now, by this process."""
-    return all(
-        not isinstance(leaf, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
-        and getattr(leaf, "is_fully_addressable", True)
-        for leaf in jax.tree.leaves(tree)
-    )
+    return all(map(_is_known, jax.tree.leaves(tree)))
 
 
 def can_run_in_pieces(arguments: tuple[Tree, Tree]) -> bool:
@@ -142,6 +138,11 @@ def can_run_in_pieces(arguments: tuple[Tree, Tree]) -> bool:
 def is_inside_jit() -> bool:
     """Whether a caller's `jit` is tracing, in which even an operation on constants is traced."""
     return not is_concrete(_zero())
+
+
+def _is_known(leaf: object) -> bool:
+    is_traced = isinstance(leaf, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+    return not is_traced and getattr(leaf, "is_fully_addressable", True)
 
 
 @jax.jit

@@ -30,7 +30,12 @@ _COARSEST = 1e-4  # the spacing of numbers, as a fraction of a variable's domain
 
 def query(method: Method) -> Method:
     """Decorate a method of a module, for `jax.jit(model.log_prob)` and for strict promotion."""
-    return cast(Method, _BoundAsPartial(standard_promotion(method)))
+    return light(standard_promotion(method))  # pyright: ignore[reportReturnType]
+
+
+def light(method: Method) -> Method:
+    """Decorate a method that every query calls. Equinox takes 30 µs to bind one."""
+    return cast(Method, _BoundAsPartial(method))
 
 
 class _BoundAsPartial:

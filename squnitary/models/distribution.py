@@ -27,7 +27,7 @@ from squnitary._jax import Tree
 from squnitary.bases import Basis
 from squnitary.circuit.properties import witnesses
 from squnitary.models import arguments, observables
-from squnitary.models.arguments import ArrayLike, as_mask, finish, query, require_possible
+from squnitary.models.arguments import ArrayLike, as_mask, finish, light, query, require_possible
 from squnitary.models.evidence import (
     Likelihoods,
     Sets,
@@ -287,7 +287,8 @@ class Distribution(Trainable):
         if not is_symbolic_dim(n) and index(n) < 0:
             raise ValueError(f"The number of samples cannot be negative: {n}.")
         components = self._without_gradient("sample", self._projected())
-        samples = by_rows(sampling.sample, components, _seeds(key, n), most_rows(components, _WALK))
+        most = most_rows(components, _WALK)
+        samples = by_rows(sampling.sample, (components, key), _row_numbers(n), most)
         xp = namespace(samples)
         if is_concrete(samples) and xp.isnan(samples[:, 0]).any():
             raise ValueError(
@@ -517,7 +518,7 @@ class Distribution(Trainable):
             return model.log_marginal(rows)
         return model.log_prob(rows, clip=clip if any(self.unitary_leaves()) else None)
 
-    @query
+    @light
     def _normalised(self) -> Components:
         """The components, checked for drift as `drift.settled` describes.
 
@@ -531,7 +532,8 @@ class Distribution(Trainable):
             return drift.settled(self._components)
         if not hasattr(self, "_settled"):
             with jax.ensure_compile_time_eval() if batcher.is_inside_jit() else nullcontext():
-                object.__setattr__(self, "_settled", drift.settled(self._components))
+                settled = batcher.to_device(drift.settled(self._components))
+            object.__setattr__(self, "_settled", settled)
         return self._settled
 
     def _projected(self) -> Components:
@@ -543,25 +545,26 @@ class Distribution(Trainable):
         components = self._projected()
         return components if components.has_drifted is None else components.as_free()
 
-    @query
+    @light
     def _request(self, *evidence: ArrayLike) -> Request:
         """Of the arguments of `log_marginal`."""
         request = checked_request(self._circuits, *evidence)
         return with_exact_widths(self._circuits[0], self.dtype, request)
 
-    @query
+    @light
     def _ask(self, function: Query, request: Request, components: Components | None = None) -> Tree:
         """The answers of a query that takes one pass up the circuit."""
         components = _able_to_read(request, components or self._normalised())
         return by_rows(function, components, request, _most_rows(components, request, 1))
 
-    @query
+    @light
     def _log_marginal(self, request: Request, components: Components | None = None) -> Array:
         if request.restricts or not is_complete(request):
             return self._ask(likelihood.log_marginal, request, components)
         request = Request(request.x, np.ones((1, self.num_variables), bool))
         return self._ask(partial(likelihood.log_prob, clip=None), request, components)
 
+    @light
     def _without_gradient(self, name: str, tree: Tree) -> Tree:
         """A discrete draw has no slope, but a continuous one has, and it is not computed."""
         if domains(self._circuits[0]).states.all() or is_concrete(tree):
@@ -572,8 +575,8 @@ class Distribution(Trainable):
         components = _able_to_read(request, self._projected())
         most = _most_rows(components, request, _WALK)
         components, request = self._without_gradient("complete", (components, request))
-        per_row = request, _seeds(key, request.x.shape[0])
-        rows, log_evidence = by_rows(sampling.complete, components, per_row, most)
+        per_row = request, _row_numbers(request.x.shape[0])
+        rows, log_evidence = by_rows(sampling.complete, (components, key), per_row, most)
         require_possible(log_evidence)
         return rows
 
@@ -595,7 +598,6 @@ def _most_rows(components: Components, request: Request, passes: int, down: int 
     return most_rows(components, passes, typical.missing, down)
 
 
-def _seeds(key: Array, count: ArrayLike) -> sampling.Seeds:
+def _row_numbers(count: ArrayLike) -> Array:
     xp: ModuleType = jnp if is_symbolic_dim(count) else np
-    key_data = batcher.on_host(jax.random.key_data(key))
-    return sampling.Seeds(xp.arange(count, dtype=np.uint32), key_data[None])
+    return xp.arange(count, dtype=np.uint32)

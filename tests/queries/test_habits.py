@@ -10,7 +10,7 @@ import zoo
 from statistics_of_draws import KEY, PASSES
 
 import squnitary as sq
-from squnitary._compiler.queries.sampling import Seeds, uniform_noise
+from squnitary._compiler.queries.sampling import uniform_noise
 
 
 @zoo.each("real", "mixture")
@@ -68,8 +68,8 @@ def test_an_export_takes_any_number_of_rows():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_noise_is_uniform_and_independent_along_rows_places_and_keys(x64, dtype):
-    make = jax.jit(lambda words: uniform_noise(Seeds(jnp.arange(512), words), 256, dtype))
-    noise = np.array([make(jax.random.key_data(jax.random.key(seed))[None]) for seed in range(4)])
+    make = jax.jit(lambda seed: uniform_noise(jax.random.key(seed), jnp.arange(512), 256, dtype))
+    noise = np.array([make(seed) for seed in range(4)])
     assert noise.min() > 0 and noise.max() < 1
     assert scipy.stats.kstest(noise.ravel(), "uniform").pvalue > PASSES
     for digits in (16, 2**20):  # the highest four bits, and four of the lowest

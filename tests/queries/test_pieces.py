@@ -88,7 +88,7 @@ def test_a_thousand_batch_sizes_take_few_standard_sizes_and_little_padding():
 
 def test_a_piece_is_small_only_where_its_rows_are_expensive(monkeypatch):
     """Ctrl-C is noticed between pieces, so none may take long. 100 GFLOP take under a second."""
-    model = sq.compile(sq.regions.balanced_tree(64), sq.Categorical(32), width=32, dtype="float32")
+    model = sq.compile(sq.regions.balanced_tree(64), sq.Categorical(32), width=32)
     rng = np.random.default_rng(0)
     pieces = []
 

@@ -19,8 +19,8 @@ from squnitary._jax import Tree
 from squnitary.circuit.ir import Circuit
 
 # What takes about half a second: on two CPU cores, and on an accelerator.
-_CPU_FLOPS = 2**36
-_DEVICE_FLOPS = 2**45
+_CPU_FLOPS = 1e11
+_DEVICE_FLOPS = 3e13
 _LEAST_FLOPS = 512  # that a node's bookkeeping is worth
 _LEAST_ROWS = 16  # of a piece; fewer take as long
 
@@ -124,13 +124,15 @@ def most_rows(
     for group in components.groups:
         circuit = group.program.circuit
         vectors, one_sided, two_sided, operands = _node_flops(circuit)
-        matrices = (1 + down) * two_sided * np.any(missing)
         if isinstance(missing, np.ndarray):
             status = status_of(fold(circuit).scopes, missing.T)
-            matrices = np.where((status[operands] == PURE).any(1), one_sided, two_sided)
-            matrices *= (status == MIXED) + down * (status != PURE)
-        flops += len(group.numbers) * (passes * vectors + matrices.sum() / matrices.shape[1])
+            by_node = np.where((status[operands] == PURE).any(1), one_sided, two_sided)
+            matrices = (by_node * ((status == MIXED) + down * (status != PURE))).sum(0).mean()
+        else:
+            matrices = (1 + down) * int(two_sided.sum()) if missing else 0
+        flops += len(group.numbers) * (passes * vectors + matrices)
     budget = _CPU_FLOPS if is_on_host(components.groups[0].program.stacks[0]) else _DEVICE_FLOPS
+    flops *= components.dtype.itemsize / 8  # they are counted for complex64
     return max(1 << int(budget / flops).bit_length() >> 1, _LEAST_ROWS)
 
 
@@ -150,4 +152,4 @@ def _node_flops(circuit: Circuit) -> tuple[int, np.ndarray, np.ndarray, np.ndarr
             one_sided = shape.one_sided_flops if shape.gains_from_a_vector else shape.matrix_flops
             flops[:, number, 0] += shape.vector_flops, one_sided, shape.matrix_flops
             operands[number] = node.operands[:2]
-    return flops[0].sum(), flops[1], flops[2], operands
+    return int(flops[0].sum()), flops[1], flops[2], operands

@@ -4,7 +4,6 @@ A row's draw depends only on the key and the row's number, not on how the batch 
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,65 +23,58 @@ _BLOCK_SIZE = 1 << 24  # uniform numbers at a time
 _BLOCK_ROWS = 64, 8192  # the fewest and the most
 _ROUNDS = 4
 
-
-class Seeds(NamedTuple):
-    """All the randomness of some rows."""
-
-    numbers: Array  # (rows,): their places in the caller's batch
-    key_data: Array  # (1, words)
+Source = tuple[Components, Array]  # a model and a key
 
 
 @jax.jit
-def sample(components: Components, seeds: Seeds) -> Array:
-    """(rows, variables), as floats. They are NaN if the weights define no distribution."""
-    components = jax.lax.stop_gradient(components)
+def sample(source: Source, numbers: Array) -> Array:
+    """(rows, variables), as floats, for the rows' numbers. NaN if there is no distribution."""
+    components, key = jax.lax.stop_gradient(source)
     variables = components.circuits[0].num_variables
     logs = jnp.concatenate([components.log_probabilities(group) for group in components.groups])
 
     def block(numbers: Array) -> Array:
         values = jnp.full((variables, numbers.shape[0]), jnp.nan, components.real_dtype)
         given = Given(Evidence(values), jnp.ones((variables, 1), bool), components.has_drifted)
-        part = seeds._replace(numbers=numbers)
-        drawn, log_norm = _draw(components, given, logs[:, None], part, unconditional=True)
+        drawn, log_norm = _draw(components, given, logs[:, None], key, numbers, unconditional=True)
         return jnp.where(jnp.isfinite(log_norm + logs.max())[:, None], drawn, jnp.nan)
 
-    return by_blocks(block, _block_rows(components), seeds.numbers)
+    return by_blocks(block, _block_rows(components), numbers)
 
 
 @jax.jit
-def complete(components: Components, rows: tuple[Request, Seeds]) -> tuple[Array, Array]:
+def complete(source: Source, rows: tuple[Request, Array]) -> tuple[Array, Array]:
     """(rows, variables) with what was missing drawn, and the log evidence up to a constant."""
-    components = jax.lax.stop_gradient(components)
-    request, seeds = rows
+    components, key = jax.lax.stop_gradient(source)
+    request, numbers = rows
     given, is_valid = to_given(components, jax.lax.stop_gradient(request))
 
     def block(arguments: tuple[Given, Array]) -> tuple[Array, Array]:
         evidence, numbers = arguments
-        part = seeds._replace(numbers=numbers)
         if components.count == 1:  # the draw itself gives the mass of the evidence
-            drawn, logs = _draw(components, evidence, components.log_shares[:, None], part)
+            drawn, logs = _draw(components, evidence, components.log_shares[:, None], key, numbers)
             return drawn, logs + components.log_shares
         logs = components.log_terms(lambda program: log_marginal_of(program, evidence))
-        return _draw(components, evidence, logs, part)[0], log_sum(logs)
+        return _draw(components, evidence, logs, key, numbers)[0], log_sum(logs)
 
-    drawn, log_evidence = by_blocks(block, _block_rows(components), (given, seeds.numbers))
+    drawn, log_evidence = by_blocks(block, _block_rows(components), (given, numbers))
     log_evidence = jnp.where(is_valid, request.with_factor(log_evidence), jnp.nan)
     drawn = jnp.where(jnp.isfinite(log_evidence)[:, None], drawn, jnp.nan)
     drawn = jnp.where(request.missing, drawn, request.x)  # x may be more precise
     return jnp.where(is_valid[:, None], drawn, jnp.nan), log_evidence
 
 
-def uniform_noise(seeds: Seeds, count: int, dtype: jnp.dtype) -> Array:
+def uniform_noise(key: Array, numbers: Array, count: int, dtype: jnp.dtype) -> Array:
     """(count, rows), strictly between 0 and 1: a level of 0 would draw a state of any mass.
 
     JAX's generator would need a key for each row, and XLA takes half a second to compile that on a
     CPU. This is a Feistel network, which permutes the pairs of a row's number and a place in it.
     """
     round_keys = jnp.arange(1, _ROUNDS + 1, dtype=jnp.uint32)
-    for word in seeds.key_data[0].astype(jnp.uint32):
+    for word in jax.random.key_data(key).astype(jnp.uint32):
         round_keys = _mixed(_mixed(round_keys) ^ word)
     left = jnp.arange(count, dtype=jnp.uint32)[:, None]
-    right = seeds.numbers.astype(jnp.uint32)[None]
+    right = numbers.astype(jnp.uint32)[None]
     for round_key in round_keys:
         left, right = right, left ^ _mixed(right ^ round_key)
     if jnp.finfo(dtype).bits == 32:
@@ -98,11 +90,16 @@ def _mixed(word: Array) -> Array:
 
 
 def _draw(
-    components: Components, given: Given, logs: Array, seeds: Seeds, unconditional: bool = False
+    components: Components,
+    given: Given,
+    logs: Array,
+    key: Array,
+    numbers: Array,
+    unconditional: bool = False,
 ) -> tuple[Array, Array]:
     """Each row from one component, and that one's log mass. The components' odds are exp(logs)."""
     counts = [noise_count(circuit) for circuit in components.circuits]
-    noise = uniform_noise(seeds, max(counts) + 1, components.real_dtype)
+    noise = uniform_noise(key, numbers, max(counts) + 1, components.real_dtype)
     below = jnp.cumsum(jnp.exp(logs - logs.max(0)), 0)
     # The level is positive, so a component of probability zero is never chosen.
     choices = (below < noise[-1] * below[-1]).sum(0, dtype=jnp.int32)
