@@ -56,7 +56,8 @@ def energy(model: object, operator: Operator) -> Loss:
             "Pass a function that takes the expectation."
         )
     _require_fitting_dtype(model, operator)
-    return lambda trial: trial.expectation(operator).real
+    # Every optimiser of `minimize` keeps unitary weights so, which spares their check.
+    return lambda trial: trial.assume_unitary().expectation(operator).real
 
 
 def _require_fitting_dtype(model: object, operator: Operator) -> None:

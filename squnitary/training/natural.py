@@ -17,7 +17,6 @@ from jax import Array
 from squnitary._compiler.lower.layout import layout_of
 from squnitary._compiler.lower.nodes import fuse
 from squnitary._jax import factorised
-from squnitary._orthonormal import project
 from squnitary._planar import matmul
 from squnitary.models.protocol import PyTree, is_model
 from squnitary.training.history import History
@@ -100,17 +99,13 @@ def _update(
     direction = _scaled(-wanted / jnp.where(length > 0, length, 1), direction)
     direction = in_sectors(direction)
 
-    def moved(fraction: Array) -> Vector:
-        return in_sectors(
-            [project(w + fraction * d) for w, d in zip(weights, direction, strict=True)]
-        )
+    def trial(fraction: Array) -> tuple[Vector, Array]:
+        moved = in_sectors(list(map(_retract, _plus(weights, fraction, direction))))
+        return moved, value_fn(structure.unflatten(moved))
 
-    def loss_at(fraction: Array) -> Array:
-        return value_fn(structure.unflatten(moved(fraction)))
-
-    fraction = _search(loss_at, value, _inner(gradient, direction))
+    fraction, moved = _search(trial, weights, value, _inner(gradient, direction))
     has_moved = fraction > 0
-    updates = [(new - old) * has_moved for new, old in zip(moved(fraction), weights, strict=True)]
+    updates = [jnp.where(has_moved, change, 0) for change in _plus(moved, -1, weights)]
     # A search that fails forgets its past, and the next begins with a shorter step.
     squared_step = jnp.where(has_moved, DAMPING * jnp.square(fraction * wanted), 0)
     damping = DAMPING_DECAY * state.damping + (1 - DAMPING_DECAY) * squared_step
@@ -232,20 +227,34 @@ def _times_inverse_hessian(
     return metric.tangent(vector)
 
 
-def _search(loss_at: Callable[[Array], Array], value: Array, slope: Array) -> Array:
-    """The first of 1, 1/4, 1/16, … at which the loss has fallen enough (Armijo's rule), or 0."""
+def _search(trial: Callable, weights: Vector, value: Array, slope: Array) -> tuple[Array, Vector]:
+    """The first of 1, 1/4, 1/16, … at which the loss has fallen enough (Armijo's rule), or 0.
 
-    def is_unfinished(state: tuple[Array, Array]) -> Array:
-        trials, is_enough = state
+    `trial` gives the weights and the loss at a fraction of the step. Its last weights are returned.
+    """
+
+    def is_unfinished(state: tuple[Array, Array, Vector]) -> Array:
+        trials, is_enough, _ = state
         return ~is_enough & (trials < MOST_TRIALS)
 
-    def next_trial(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def next_trial(state: tuple[Array, Array, Vector]) -> tuple[Array, Array, Vector]:
         fraction = 0.25 ** state[0]
-        return state[0] + 1, loss_at(fraction) <= value + SUFFICIENT_DECREASE * fraction * slope
+        moved, loss = trial(fraction)
+        return state[0] + 1, loss <= value + SUFFICIENT_DECREASE * fraction * slope, moved
 
-    start = jnp.zeros_like(slope), jnp.array(False)
-    trials, is_enough = jax.lax.while_loop(is_unfinished, next_trial, start)
-    return jnp.where(is_enough & (slope < 0), 0.25 ** (trials - 1), 0)
+    start = jnp.zeros_like(slope), jnp.array(False), weights
+    trials, is_enough, moved = jax.lax.while_loop(is_unfinished, next_trial, start)
+    return jnp.where(is_enough & (slope < 0), 0.25 ** (trials - 1), 0), moved
+
+
+def _retract(stack: Array) -> Array:
+    """The polar factor (XX†)^(−1/2) X, which `project` would give in two to six times as long.
+
+    A step moves rarely used units far, and that routine's iteration then takes many rounds. After a
+    tangent step XX† is at least I, so its eigenvectors lose no precision.
+    """
+    values, basis = factorised(jnp.linalg.eigh, matmul(stack, _dagger(stack)))
+    return matmul(matmul(basis * jax.lax.rsqrt(values)[..., None, :], _dagger(basis)), stack)
 
 
 def _at(age: int | Array, by_age: Vector) -> Vector:
@@ -264,5 +273,5 @@ def _scaled(factor: Array, vector: Vector) -> Vector:
     return [factor * leaf for leaf in vector]
 
 
-def _plus(vector: Vector, factor: Array, other: Vector) -> Vector:
+def _plus(vector: Vector, factor: Array | int, other: Vector) -> Vector:
     return [leaf + factor * extra for leaf, extra in zip(vector, other, strict=True)]

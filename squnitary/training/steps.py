@@ -98,9 +98,11 @@ class Stepper:
     def _run(self, state: State, batches: Batches, rates: ArrayLike, count: int) -> Results:
         devices = self.devices
         rows = one_step(batches)
+        # Of the named optimisers none that searches along a line minimises the likelihood.
+        exact = self._objective if isinstance(self.optimizer, str) else self._objective.exact
         traced = [
             objective.traces.of(objective.mean_loss, (devices,), state[0], rows)
-            for objective in (self._objective, self._objective.exact)
+            for objective in (self._objective, exact)
         ]
         operations, constants = zip(*traced, strict=True)
         program = compiled(_run_steps, self._descending(state[0]), devices, operations, donate=1)
