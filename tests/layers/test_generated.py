@@ -95,3 +95,17 @@ def test_a_kept_checkpoint_from_when_its_likelihood_was_a_loss_resumes(tmp_path)
     _, whole = sq.fit(generated, rows, epochs=4, progress=False)
     assert not resumed.epochs[2].train.is_likelihood
     np.testing.assert_allclose(resumed.train, whole.train, rtol=1e-4)
+
+
+def test_weights_that_a_network_moves_stay_normalised_with_a_total():
+    """By either recipe of the manual, though `semi_unitary` knows nothing of the sectors."""
+    model = sq.compile(sq.regions.chain(3), sq.Categorical(2), width=2, total=1)
+    rng = np.random.default_rng(0)
+    moved = jax.tree.map(lambda w: w + rng.standard_normal(w.shape, np.float32), model)
+
+    @jax.jit
+    def masses(moved):
+        recipes = jax.tree.map(sq.optim.semi_unitary, moved), moved.project()
+        return [jax.numpy.exp(recipe.log_prob(np.eye(3))).sum() for recipe in recipes]
+
+    np.testing.assert_allclose(masses(moved), 1, rtol=1e-5)
