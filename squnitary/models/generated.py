@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from squnitary import _planar
 from squnitary._checks import require_integer
-from squnitary._compiler.lower.layout import layout_of
-from squnitary._compiler.lower.sectors import within_sectors
+from squnitary._compiler.lower.layout import layout_of, within_sectors
 from squnitary._orthonormal import semi_unitary
 from squnitary.circuit.ir import Circuit
 from squnitary.models.compiler import generator_of

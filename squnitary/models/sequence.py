@@ -26,10 +26,11 @@ from squnitary.models.arguments import (
     require_resolution,
 )
 from squnitary.models.compiler import generator_of
-from squnitary.models.model import Model, weight_dtype
+from squnitary.models.model import Model
 from squnitary.models.protocol import FAR, CircuitWeights, Trainable, largest_drift
 from squnitary.models.ragged import Ragged, is_batch
 from squnitary.models.sequence_steps import Chain, symbol_circuit
+from squnitary.models.soundness import weight_dtype
 from squnitary.models.start import markov_chain, noisy_transition, require_covered
 
 Table = Array | np.ndarray
@@ -316,8 +317,9 @@ class SequenceModel(Trainable):
 
     def _learning_rate(self, optimizer: str) -> float | None:
         """It has one matrix in place of hundreds, so a step's length follows that one's norm."""
-        has_fixed_length = optimizer not in ("landing", "landing_plain")
-        return min(round(0.08 * math.sqrt(self.width), 3), 0.5) if has_fixed_length else None
+        if optimizer in ("landing", "landing_plain"):  # whose steps grow with the rows' length
+            return 0.05
+        return min(round(0.08 * math.sqrt(self.width), 3), 0.5)
 
     def _nearly_as_it_is(self) -> Self:
         """The unitary model with this distribution. Weights far from the manifold have none."""

@@ -19,9 +19,8 @@ from scipy.ndimage import gaussian_filter1d
 
 from squnitary import _planar
 from squnitary._compiler.host.forward import forward
-from squnitary._compiler.lower.layout import Stack, layout_of
+from squnitary._compiler.lower.layout import Stack, layout_of, within_sectors
 from squnitary._compiler.lower.nodes import InputShape, fuse, is_one_hot
-from squnitary._compiler.lower.sectors import within_sectors
 from squnitary._compiler.rows import runs
 from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Continuous

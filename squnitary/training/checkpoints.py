@@ -6,7 +6,6 @@ are part of the format: a later release must write the same ones.
 
 import hashlib
 import math
-import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -157,7 +156,8 @@ class DescentCheckpoint(Checkpoint):
         stored = stored_state.Format1(self.path, self._shapes_of(model), self.identity["optimizer"])
         with self._naming_damage():
             identity = self.identity | stored.identity(model)
-            position = self._checked(stored.header(), identity, stored.fingerprint(model))
+            header = stored_state.format_1_header(self.path)
+            position = self._checked(header, identity, stored.fingerprint(model))
             return position, map(np.concatenate, stored_state.entries(stored.state(), model))
 
     def _arrays(self, position: Position, state: PyTree) -> dict[str, np.ndarray]:
@@ -200,10 +200,14 @@ class SweepCheckpoint(Checkpoint):
         return {"weights": state.record().vectors[0]}
 
 
-def optimizer_of(path: str | os.PathLike[str]) -> str | None:
-    """That of the run that wrote a checkpoint. None if there is no such file, or it is no use."""
-    with suppress(OSError, ValueError), archive.opened(path, FORMAT) as file:
-        return msgspec.convert(file.header(), _Header).identity.get("optimizer")
+def identity_of(path: Path) -> dict[str, str]:
+    """That of the run that wrote a checkpoint. Empty if there is no such file, or it is damaged."""
+    with suppress(*archive.UNREADABLE, KeyError, msgspec.ValidationError):
+        if stored_state.is_format_1(path):
+            return msgspec.convert(stored_state.format_1_header(path), _Header).identity
+        with archive.opened(path, FORMAT) as file:
+            return msgspec.convert(file.header(), _Header).identity
+    return {}
 
 
 def _sizes(entries: Iterable[list[np.ndarray]]) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -222,9 +223,9 @@ def _took_gradient_steps(checkpoint: str | os.PathLike[str] | None) -> bool:
     """Before sweeps could be saved, a checkpoint made a run take "natural". Such a run goes on."""
     if checkpoint is None:
         return False
-    from squnitary.training.checkpoints import optimizer_of
+    from squnitary.training.checkpoints import identity_of
 
-    return optimizer_of(checkpoint) == "natural"
+    return identity_of(Path(checkpoint)).get("optimizer") == "natural"
 
 
 def initialize(

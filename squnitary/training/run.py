@@ -226,8 +226,9 @@ class Descent:
         return eqx.combine(trained, self._objective.fixed)
 
     def checkpoint(self, path: Path) -> "Checkpoint":
-        from squnitary.training.checkpoints import DescentCheckpoint
+        from squnitary.training.checkpoints import DescentCheckpoint, identity_of
 
+        self._settings.follow(identity_of(path))
         objective = self._objective
         validation = self._validation_rows
         identity = self._feed.identity(self.steps)

@@ -12,8 +12,9 @@ from squnitary._checks import is_integer, require_integer
 from squnitary.models.protocol import PyTree, is_model, unitary_leaves
 
 # The peak of the schedule, for each named optimiser. The first is the default for unitary weights.
-LEARNING_RATES = {"landing_pc": 0.1, "landing": 0.05, "retraction": 0.1, "adam": 0.01}
-LEARNING_RATES |= {"landing_pc_plain": 0.1, "landing_plain": 0.05}
+LEARNING_RATES = {"landing_pc": 0.1, "landing": 0.5, "retraction": 0.1, "adam": 0.01}
+LEARNING_RATES |= {"landing_pc_plain": 0.1, "landing_plain": 0.5}
+FORMER_LANDING_RATE = 0.05  # the default with which earlier releases wrote checkpoints
 WARMUP_FRACTION = 0.02
 CLIP = 4.0
 
@@ -95,6 +96,7 @@ class Settings:
         if self.initialize not in (True, False, "auto"):
             raise ValueError(f"initialize must be True, False or 'auto', not {self.initialize!r}.")
         self.optimizer = self._checked_optimizer(any(unitary_leaves(model)))
+        self._has_default_rate = self.learning_rate is None
         self.learning_rate = self._checked_rate(_as_number(self.learning_rate), model)
 
     @property
@@ -127,6 +129,14 @@ class Settings:
             "initialize": str(self.initialize),
             "key": "".join(f"{word:08x}" for word in self.seed),
         }
+
+    def follow(self, stored: dict[str, str]) -> None:
+        """Go back to the former default rate, if a checkpoint with this identity began with it."""
+        if self._has_default_rate and self.optimizer in ("landing", "landing_plain"):
+            present = self.learning_rate
+            self.learning_rate = FORMER_LANDING_RATE
+            if self.identity()["learning_rate"] != stored.get("learning_rate"):
+                self.learning_rate = present
 
     def _checked_optimizer(self, is_unitary: bool) -> Any:
         names = [name for name in LEARNING_RATES if (name != "adam") == is_unitary]

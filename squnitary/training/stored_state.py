@@ -133,9 +133,6 @@ class Format1:
             moments = jax.eval_shape(adam.init, model)
         self._leaves, self._structure = jax.tree.flatten(((model, moments), best))
 
-    def header(self) -> dict:
-        return json.loads(self._read("header").tobytes())
-
     def identity(self, model: PyTree) -> dict[str, str]:
         """The texts that differ from those of format 2."""
         texts = []
@@ -153,7 +150,8 @@ class Format1:
     def state(self) -> PyTree:
         """In contiguous NumPy arrays, with the state that our own optimisers have."""
         # NumPy stores types that it does not know, such as bfloat16, as plain bytes.
-        arrays = [self._read(f"state_{n}").view(like.dtype) for n, like in enumerate(self._leaves)]
+        leaves = enumerate(self._leaves)
+        arrays = [_read(self._path, f"state_{n}").view(like.dtype) for n, like in leaves]
         (model, moments), best = self._structure.unflatten(arrays)
         if self._has_optax_adam:
             _, (adam, _) = moments
@@ -163,9 +161,14 @@ class Format1:
             moments = MatrixwiseState([AdamState(adam.count, *pair) for pair in pairs])
         return jax.tree.map(lambda array: np.asarray(array, order="C"), ((model, moments), best))
 
-    def _read(self, name: str) -> np.ndarray:
-        with zipfile.ZipFile(self._path) as file, file.open(f"{name}.npy") as entry:
-            return np.lib.format.read_array(entry, allow_pickle=False)
+
+def format_1_header(path: Path) -> dict:
+    return json.loads(_read(path, "header").tobytes())
+
+
+def _read(path: Path, name: str) -> np.ndarray:
+    with zipfile.ZipFile(path) as file, file.open(f"{name}.npy") as entry:
+        return np.lib.format.read_array(entry, allow_pickle=False)
 
 
 def _hash(value: object) -> str:

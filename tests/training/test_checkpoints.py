@@ -142,3 +142,11 @@ def test_damaged_foreign_and_newer_files_are_named(fit, model, tmp_path, monkeyp
     sq.save(model, path)
     with pytest.raises(ValueError, match="not a squnitary checkpoint"):
         fit(checkpoint=path)
+
+
+def test_a_run_that_began_with_the_former_default_rate_of_landing_keeps_it(fit, tmp_path):
+    options = {"optimizer": "landing", "checkpoint": tmp_path / "c.npz"}
+    fit(learning_rate=0.05, callback=lambda *_: True, **options)
+    former = fit(optimizer="landing", learning_rate=0.05)
+    assert_same(fit(**options), former)
+    assert fit(optimizer="landing")[1].validation[-1] < former[1].validation[-1]
