@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from operator import index
-from types import ModuleType
 from typing import Self
 
 import equinox as eqx
@@ -598,6 +597,7 @@ def _most_rows(components: Components, request: Request, passes: int, down: int 
     return most_rows(components, passes, typical.missing, down)
 
 
-def _row_numbers(count: ArrayLike) -> Array:
-    xp: ModuleType = jnp if is_symbolic_dim(count) else np
-    return xp.arange(count, dtype=np.uint32)
+def _row_numbers(count: ArrayLike) -> ArrayLike:
+    if is_symbolic_dim(count):
+        return jnp.arange(count, dtype=np.uint32)
+    return np.arange(index(count), dtype=np.uint32)
