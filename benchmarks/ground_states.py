@@ -75,10 +75,15 @@ def ours(system: System) -> Iterator[Result]:
     model = sq.compile(system.graph, sq.Categorical(2), width=system.widths[0], dtype="float64")
     for width in system.widths:
         model = sq.grow(model, width)
-        start = time.perf_counter() - began
-        model, history = sq.minimize(model, hamiltonian, progress=False)
-        for epoch in history.epochs[1:]:
-            yield f"`minimize`, width {width}", epoch.train.nats, start + epoch.seconds
+        times = []  # the history's own leave out setting up and measuring the start
+        model, history = sq.minimize(
+            model,
+            hamiltonian,
+            progress=False,
+            callback=lambda *_, times=times: times.append(time.perf_counter() - began),
+        )
+        for energy, seconds in zip(history.train[1:], times, strict=True):
+            yield f"`minimize`, width {width}", energy, seconds
 
 
 def dmrg(system: System) -> Iterator[Result]:

@@ -116,7 +116,7 @@ def _decomposed(gate: _Isometry) -> "QuantumCircuit":
     rng = np.random.default_rng(0)
     probe = random_statevector(2**count, rng).data[: gate.columns.shape[1]]
     for _ in range(_ATTEMPTS):
-        rotations = [random_unitary(2, rng).data for _ in range(count)]
+        rotations: list[np.ndarray] = [np.array(random_unitary(2, rng)) for _ in range(count)]
         rotated = gate._replace(columns=reduce(np.kron, rotations).conj().T @ gate.columns)
         piece = QuantumCircuit(count, name="prepare")
         if count - len(gate.inputs) >= 2:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import jax
@@ -258,9 +259,8 @@ class _Sweep:
             if isinstance(layer, Input):
                 values[index] = _Layer([scaled(weights[index], (1,))])
             elif isinstance(layer, Sum):
-                blocks = np.hsplit(
-                    weights[index], np.cumsum(self._circuit.input_widths(index))[:-1]
-                )
+                starts = accumulate(self._circuit.input_widths(index), initial=0)
+                blocks = [weights[index][:, start:stop] for start, stop in pairwise(starts)]
                 terms = map(_Layer.read_by, [values[i] for i in layer.inputs], blocks)
                 values[index] = _Layer([reduce(lambda a, b: a.plus(b).normalised(), terms)])
             elif len(layer.inputs) == 1:
@@ -307,8 +307,8 @@ class _Sweep:
         left, rows = self._orthonormal(units) if self.tree.is_canonical else self._normal(units)
         widths = [len(self.tree.nodes[child].tensor) for child in children] or [-1]
         self.tree.nodes.append(Node(rows.reshape(len(rows), *widths), tuple(children), first))
-        starts = np.cumsum(list(map(len, mantissas)))[:-1]
-        parts = map(Scaled, np.split(left.mantissa, starts), np.split(left.exponent, starts))
+        bands = pairwise(accumulate(map(len, mantissas), initial=0))
+        parts = [Scaled(left.mantissa[i:j], left.exponent[i:j]) for i, j in bands]
         return dict(zip(layers, parts, strict=True))
 
     def _orthonormal(self, units: Scaled) -> tuple[Scaled, np.ndarray]:

@@ -359,13 +359,13 @@ class Sweeper:
         """The orthonormal rows, and up to `count` more that the operator leads to.
 
         H moves the centre into the span of what each channel makes of it on its other two legs.
-        Random combinations of those find the directions that have the most weight.
+        Random combinations of those, more than are needed, find the directions of most weight.
         """
         index, axis = source
         centre = self._tensors[index]
-        directions = np.zeros((count, rows.shape[1]), rows.dtype)
+        directions = np.zeros((count + len(rows) // 2, rows.shape[1]), rows.dtype)
         for form in self._forms(source).values():
-            mix = self._rng.normal(size=(count, centre.shape[axis]))
+            mix = self._rng.normal(size=(len(directions), centre.shape[axis]))
             reached = unfold(_applied(form, transform(mix, centre, axis)), axis)
             directions += reached if np.iscomplexobj(centre) else np.real(reached)
         rounding = 1e-8 * np.linalg.norm(directions)
