@@ -122,10 +122,10 @@ def test_sample_query_and_impute_agree(case, given):
     for name in {"level", "x", "part", "total"} - set(given):
         sd = drawn[name].std()
         assert model.query(name, given)["mean"] == pytest.approx(drawn[name].mean(), abs=0.06 * sd)
-        # A linked column's guess comes from 256 draws, whose mean errs by sd / 16.
-        assert mean[name][0] == pytest.approx(alike[name].mean(), abs=0.25 * sd), name
+        # A linked column's guess comes from 128 draws, whose mean errs by sd / 11.
+        assert mean[name][0] == pytest.approx(alike[name].mean(), abs=0.32 * sd), name
         inside = alike[name].between(ends[f"{name}_low"][0], ends[f"{name}_high"][0])
-        assert inside.mean() == pytest.approx(0.5, abs=0.11), name
+        assert inside.mean() == pytest.approx(0.5, abs=0.15), name
     shares = drawn.tenure.value_counts(normalize=True)
     np.testing.assert_allclose(model.query("tenure", given)[shares.index], shares, atol=0.03)
 

@@ -120,6 +120,9 @@ def describe_values(
     bins = int(np.clip(_BINS_PER_ROOT * np.sqrt(len(ordinary)), 4, _MAX_BINS - len(sentinels)))
     low, high = (None if np.isinf(end) else end for end in ends.tolist())  # JSON has no infinity
     edges = cdf.edges(bins, None if cycle else grid, gaps_between_groups(cdf.stretch(ordinary)))
+    # A bin that held only a tail would have no rows, and the fit would leave it next to no mass.
+    below, above = 2 * np.array(shape.get("tails", (0, 0)))
+    edges = (0.0, *(edge for edge in edges[1:-1] if below < edge < 1 - above), 1.0)
     return Numbers(name, kind, cdf, edges, bounds=(low, high), grid=grid)
 
 

@@ -23,8 +23,8 @@ from squnitary.tables.rules.orders import Order
 from squnitary.tables.rules.rule import Draft, Noise
 from squnitary.tables.rules.schema import Schema
 
-DRAWS = 256  # for each row, where one is not enough. Their mean errs by a sixteenth of their spread
-CHUNK_ROWS = 256  # that get so many at once
+DRAWS = 128  # for each row, where one is not enough. Their mean errs by 1/11 of their spread
+CHUNK_ROWS = 512  # that get so many at once
 _CHUNK_CELLS = 1 << 22
 _MOST_DRAWS = 1 << 20  # after which `sample` gives up, unless a fiftieth of them are accepted
 _LEAST_ACCEPTED = 0.02
@@ -162,7 +162,7 @@ class Drawer:
         """
         rng = np.random.default_rng(seed)
         parts = {name: [np.zeros(0)] for name in wanted}
-        most = int(np.clip(_CHUNK_CELLS // (DRAWS * len(wanted)), 8, CHUNK_ROWS))
+        most = int(np.clip(_CHUNK_CELLS // (DRAWS * len(wanted)), 16, CHUNK_ROWS))
         kept = 0
         total = 0
         while kept < n:
@@ -171,7 +171,7 @@ class Drawer:
                     "Hardly any row meets both the conditions and the rules. Widen them."
                 )
             needed = (n - kept) * (total + 1) / (kept + 1)
-            copies = int(np.clip(1.1 * needed / DRAWS + 1, 4, most))
+            copies = int(np.clip(1.1 * needed / DRAWS + 1, 16, most))
             seeds = rng.integers(2**64, size=copies, dtype=np.uint64)
             rows = some_rows(given, np.zeros(copies, int))
             values, faults = self.draw(rows, seeds, DRAWS, wanted)

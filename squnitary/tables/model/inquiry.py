@@ -15,7 +15,7 @@ from squnitary.tables.rules.schema import Evidence
 
 _CHUNK_VALUES = 1 << 23  # in the largest array for a run of rows
 _GROUPS = 4, 64  # the components of one call, and the rows of each. Their answers stay in cache
-_COMPLETED_ROWS = 256, 8  # in one call, with one draw each and with more
+_COMPLETED_ROWS = 256, 16  # in one call, with one draw each and with more
 _NEGLIGIBLE = 1e-4  # the responsibility of all the components that a posterior leaves out
 
 Likelihoods = dict[int, np.ndarray] | None
