@@ -22,6 +22,7 @@ _LEAST_PEAK_ROWS = 4
 _WIDE_GAP = 2  # times the range of the middle four fifths of the rows
 _NEIGHBOURS = 4  # gaps on each side, with which one is compared
 _GROUP_GAP = 3  # times their sum. In a smooth density, about one gap in 3,000 is so long
+_LEAST_GROUP_GAP = 0.4  # times the range of the middle four fifths of the values
 _ROWS_IN_GAP = 0.02  # the weight of all the values within a wide gap
 _LONE_SPREAD = 0.05  # of the nearer gap, on each side of a value that stands alone
 
@@ -260,7 +261,9 @@ def _part_groups(distinct: np.ndarray) -> np.ndarray:
     spans = distinct[_NEIGHBOURS:] - distinct[:-_NEIGHBOURS]
     too_few = np.full(min(_NEIGHBOURS, len(distinct)), np.inf)
     beside = np.maximum(np.r_[too_few, spans][:-1], np.r_[spans, too_few][1:])
-    return np.diff(distinct) > _GROUP_GAP * beside
+    # A gap that is short beside the whole column is often chance, and new rows would fall in it.
+    least = _LEAST_GROUP_GAP * np.ptp(np.quantile(distinct, [0.1, 0.9]))
+    return np.diff(distinct) > np.maximum(_GROUP_GAP * beside, least)
 
 
 def gaps_between_groups(values: np.ndarray) -> np.ndarray:
