@@ -55,7 +55,8 @@ def test_variables_with_many_numbers_of_states_share_a_loop(x64):
     bases = [sq.Categorical(states) for states in range(2, 13)]
     model = zoo.built(sq.regions.balanced_tree(11), bases, width=2)
     with library.chosen("portable"):
-        assert len(model.plan.loops) <= 3 < len(model.weights)
+        [of_inputs] = [loop for loop in model.plan.loops if hasattr(loop.shape, "basis")]
+    assert of_inputs.nodes == 11 < len(model.weights)
     x = np.random.default_rng(0).integers(np.arange(2, 13), size=(8, 11)).astype(float)
     x[:, 3] = np.nan
     filled = [np.where(np.isnan(x), state, x) for state in range(5)]
