@@ -31,7 +31,7 @@ def project(x: Array) -> Array:
 def lq(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """L and Q with X = LQ and QQ† = I, for (…, rows, columns). L's diagonal is not negative."""
     q, r = np.linalg.qr(matrices.mT)
-    signs = np.where(np.diagonal(r, axis1=-2, axis2=-1).real < 0, -1, 1).astype(q.dtype)
+    signs = np.where(np.real(np.diagonal(r, axis1=-2, axis2=-1)) < 0, -1, 1).astype(q.dtype)
     return (r * signs[..., None]).mT, (q * signs[..., None, :]).mT
 
 

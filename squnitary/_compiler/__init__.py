@@ -1,4 +1,9 @@
-"""The compiler, which is private: `lower` plans, `emit` runs plans, `queries` read off answers.
+"""The compiler, which is private. docs/architecture.md describes it. From the bottom up:
 
-`parallel` is the only folder that knows of cores and devices.
+numbers.py                        the scaled number
+lower/                            a circuit becomes nodes, and the schedules that visit them
+program.py  evidence.py           what an operation takes and gives
+portable/  native/  host/         the JAX program, the C++ kernels, and the algebra in NumPy
+primitive.py  backend.py          the operations, with their rules for JAX's transformations
+queries/                          what users ask, made of those operations
 """

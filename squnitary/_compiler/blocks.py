@@ -5,7 +5,7 @@ selected, in a loop that runs as long as they need. A GPU waits for the host aft
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jax.export import is_symbolic_dim
 from squnitary._jax import Tree, varying_like
 
 Carry = TypeVar("Carry")
+Length = Any  # an integer, or a symbolic one under `jax.export`
 
 
 def by_blocks(
@@ -127,7 +128,7 @@ def with_rows(tree: Tree, tile: Array, new: Tree) -> Tree:
     return jax.tree.map(put, tree, new)
 
 
-def _resized(array: Array, axis: int, length: int) -> Array:
+def _resized(array: Array, axis: int, length: Length) -> Array:
     """Cut, or filled up with copies of the last row, which cost what it does and are as valid."""
     if is_symbolic_dim(length):
         return jnp.take(array, jnp.arange(length), axis, mode="clip")

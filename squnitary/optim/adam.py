@@ -1,14 +1,15 @@
 """Adam on real and imaginary planes. XLA is several times slower on complex numbers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from squnitary._jax import Tree
 from squnitary._planar import PARTS_AXIS
-from squnitary.optim.hyperparameters import as_real
 from squnitary.optim.matrixwise import matrixwise
+from squnitary.optim.parts import as_real
 
 # The defaults of `optax.adam`.
 _MEAN_DECAY = 0.9
@@ -29,14 +30,18 @@ def adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationE
 
     Args:
         learning_rate: a number or a schedule.
+
+    Example:
+        >>> optimizer = sq.optim.adam(0.01)
+        >>> updates, state = optimizer.update(gradient, optimizer.init(model), model)
     """
 
-    def init(params: Any) -> AdamState:
+    def init(params: Tree) -> AdamState:
         # Two arrays even for real weights, or a step could not be given the state's memory.
         squares = jnp.zeros_like(params[..., :1, :, :])
         return AdamState(jnp.zeros((), jnp.int32), jnp.zeros_like(params), squares)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, AdamState]:
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, AdamState]:
         steps = optax.safe_increment(state.steps)
         squared = sum(
             jnp.square(part) for part in jnp.split(updates, updates.shape[-3], PARTS_AXIS)

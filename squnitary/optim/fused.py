@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ from jax import Array, ShapeDtypeStruct
 
 from squnitary._compiler.primitive import Operation
 from squnitary._compiler.program import BackEnd
-from squnitary.optim.hyperparameters import as_real
+from squnitary._jax import Tree
 from squnitary.optim.matrixwise import LeafUpdate, apply_rule
 from squnitary.optim.parts import (
     LandState,
     RmsState,
+    Setting,
+    as_real,
     land,
     newest_share,
     scale_by_matrix_rms,
@@ -29,11 +31,11 @@ State = tuple[optax.EmaState, optax.EmptyState, RmsState, LandState]  # of the c
 
 
 class Settings(NamedTuple):
-    rate: Any
-    momentum: Any
-    decay: Any
-    attraction: Any
-    epsilon: Any
+    rate: Setting
+    momentum: Setting
+    decay: Setting
+    attraction: Setting
+    epsilon: Setting
 
 
 def update(settings: Settings, gradient: Array, state: State, weight: Array) -> tuple[Array, State]:
@@ -42,7 +44,7 @@ def update(settings: Settings, gradient: Array, state: State, weight: Array) -> 
     if callable(settings.rate):
         settings = settings._replace(rate=settings.rate(state[-1].steps))
     real = jnp.finfo(weight.dtype).dtype
-    settings = Settings(*(jnp.asarray(as_real(each), real) for each in settings))
+    settings = Settings(*(jnp.asarray(as_real(setting), real) for setting in settings))
     step, *leaves = _LandingStep()(settings, jnp.asarray(gradient, weight.dtype), state, weight)
     return step, jax.tree.structure(state).unflatten(leaves)
 
@@ -52,7 +54,7 @@ class _LandingStep(Operation):
     is_vectorised = True
 
     def shapes(
-        self, _: Settings, gradient: Any, state: State, weight: Any
+        self, _: Settings, gradient: Tree, state: State, weight: Tree
     ) -> list[ShapeDtypeStruct]:
         return [weight, *jax.tree.leaves(state)]
 
@@ -72,10 +74,10 @@ class _LandingStep(Operation):
         size = math.ceil(len(weight) / parts)
         return jax.tree.leaves(_in_parts(partial(apply_rule, rule), size, gradient, state, weight))
 
-    def can_be_native(self, settings: Any, _: Array, state: Any, weight: Array) -> bool:
+    def can_be_native(self, settings: Settings, _: Array, state: Tree, weight: Array) -> bool:
         return jnp.finfo(weight.dtype).bits >= 32 and state[0].ema.dtype == settings.rate.dtype
 
-    def native(self, instances: int, *arguments: Any) -> list[Array]:
+    def native(self, instances: int, *arguments: Tree) -> list[Array]:
         settings, gradient, state, weight = jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf, (instances, *leaf.shape[1:])), arguments
         )
@@ -95,7 +97,7 @@ class _LandingStep(Operation):
         # Both come in the shapes that they had before, or XLA would copy them to keep those.
         momentum = mean.ema.reshape(mean.ema.shape[1:]) if instances == 1 else mean.ema
         arrays = as_stack(gradient), momentum, squares
-        shapes = [ShapeDtypeStruct(each.shape, each.dtype) for each in (*arrays, squares)]
+        shapes = [ShapeDtypeStruct(array.shape, array.dtype) for array in (*arrays, squares)]
         # The update takes the gradient's memory, and the momentum stays where it is.
         call = jax.ffi.ffi_call("squnitary_landing", shapes, input_output_aliases={1: 0, 2: 1})
         step, ema, squares, distance = call(as_stack(weight), *arrays, by_matrix)
@@ -131,7 +133,7 @@ def _in_parts(
             return jax.lax.dynamic_update_slice_in_dim(array, new, start, 0)
 
         part = jax.tree.map(read, done, (gradient, state))
-        return jax.tree.map(write, done, part, update_leaf(*part, read(weight, weight)))
+        return jax.tree.map(write, done, part, update_leaf(part[0], part[1], read(weight, weight)))
 
     numbers = jnp.arange(math.ceil(len(weight) / size), dtype=jnp.int32)
     return jax.lax.scan(lambda done, n: (update_part(n, done), None), (gradient, state), numbers)[0]

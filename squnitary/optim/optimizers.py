@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from squnitary.optim import fused
-from squnitary.optim.hyperparameters import checked
 from squnitary.optim.matrixwise import leafwise, matrixwise
-from squnitary.optim.parts import Pull, land, retract, scale_by_matrix_rms, tangent
+from squnitary.optim.parts import Pull, checked, land, retract, scale_by_matrix_rms, tangent
 
 
 def landing(
@@ -31,7 +30,15 @@ def landing(
         attraction: λ. The safe step is at most 1 / 2λ.
         epsilon: the width of the safe region, below 1.
         pull: "before" gives the published step, X ← X − η (T + λ (XX† − I) X). Its iterates are
-            only near the manifold, so a model needs `project()` before it is normalised.
+            only near the manifold, so a model's queries must compute Z until `project()`.
+
+    Raises:
+        ValueError: for a setting outside its range.
+
+    Example:
+        >>> optimizer = sq.landing(0.5)
+        >>> updates, state = optimizer.update(gradient, optimizer.init(model), model)
+        >>> model = optax.apply_updates(model, updates)
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon, project=False, pull=pull)
     return matrixwise(optax.chain(_momentum(momentum), tangent(), step))
@@ -55,6 +62,14 @@ def landing_pc(
             fall to zero: a constant rate keeps moving at the optimum.
         decay: the memory of the running mean square.
         momentum, attraction, epsilon, pull: as in `landing`.
+
+    Raises:
+        ValueError: for a setting outside its range.
+
+    Example:
+        >>> optimizer = sq.landing_pc(optax.linear_schedule(0.1, 0, 1000))
+        >>> updates, state = optimizer.update(gradient, optimizer.init(model), model)
+        >>> model = optax.apply_updates(model, updates)
     """
     step = land(learning_rate, attraction=attraction, epsilon=epsilon, pull=pull)
     scale = scale_by_matrix_rms(decay)
@@ -68,14 +83,22 @@ def landing_pc(
 def retraction(
     learning_rate: optax.ScalarOrSchedule, *, momentum: float = 0.9, decay: float = 0.99
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `landing_pc`, with its arguments, and a projection after every step."""
+    """The direction of `landing_pc`, with its arguments, and a projection after every step.
+
+    Example:
+        >>> optimizer = sq.optim.retraction(0.1)
+    """
     scale = scale_by_matrix_rms(decay)
     step = retract(learning_rate)
     return matrixwise(optax.chain(_momentum(momentum), tangent(exact=False), scale, step))
 
 
 def conjugate() -> optax.GradientTransformationExtraArgs:
-    """Conjugate what `jax.grad` gives. Chain it before Adam and the like, not before Landing."""
+    """Conjugate what `jax.grad` gives. Chain it before Adam and the like, not before Landing.
+
+    Example:
+        >>> optimizer = optax.chain(sq.optim.conjugate(), optax.adam(0.01))
+    """
     stateless = optax.stateless(lambda updates, _: jax.tree.map(jnp.conj, updates))
     return optax.with_extra_args_support(stateless)
 

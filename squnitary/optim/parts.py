@@ -5,19 +5,22 @@ any elementwise transformations, `tangent`, perhaps `scale_by_matrix_rms`, and `
 """
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
+from squnitary import _orthonormal
 from squnitary._checks import require_choice
-from squnitary._planar import dagger, gram, product
-from squnitary.optim.hyperparameters import as_real, checked
-from squnitary.optim.stiefel import excess, inner, norm, project_planar
+from squnitary._jax import Tree
+from squnitary._planar import dagger, excess, gram, inner, join, norm, product, split
 
 Pull = Literal["after", "before"]
+Setting = Any  # a number, a schedule, or an array that stands for one
 
 
 class RmsState(NamedTuple):
@@ -77,10 +80,10 @@ def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
     """
     decay = as_real(decay)
 
-    def init(params: Any) -> RmsState:
+    def init(params: Tree) -> RmsState:
         return RmsState(jnp.zeros((), jnp.int32), _zero_for_each_matrix(params))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RmsState]:
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, RmsState]:
         free, mix, length = updates
         steps = optax.safe_increment(state.steps)
         info = jnp.finfo(length.dtype)
@@ -93,7 +96,7 @@ def scale_by_matrix_rms(decay: float = 0.99) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def newest_share(decay: Any, steps: Array, dtype: jnp.dtype) -> Array:
+def newest_share(decay: Setting, steps: Array, dtype: jnp.dtype) -> Array:
     """With this weight for the newest value, a running mean has no bias towards its start at 0."""
     decay = jnp.asarray(decay, dtype)
     return (1 - decay) / (1 - decay ** steps.astype(dtype))
@@ -144,7 +147,7 @@ def land(
             return update, d
 
         def with_projections() -> Array:
-            return jnp.where(is_far, project_planar(x) - x, update)
+            return jnp.where(is_far, _projected(x) - x, update)
 
         return jax.lax.cond(is_far.any(), with_projections, lambda: update), d
 
@@ -156,7 +159,7 @@ def retract(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformati
 
     def step(direction: Direction, x: Array, rate: Array) -> tuple[Array, Array]:
         moved = x - rate * (direction.free + product(direction.mix, x))
-        return project_planar(moved) - x, norm(excess(x))
+        return _projected(moved) - x, norm(excess(x))
 
     return with_rate(learning_rate, step)
 
@@ -171,7 +174,7 @@ def distance(state: optax.OptState) -> Array:
     distances = jax.tree.leaves([node.distance for node in nodes if isinstance(node, LandState)])
     if not distances:
         raise ValueError("This state comes from no Landing optimiser, so it holds no distance.")
-    return jnp.stack([each.max() for each in distances]).max()
+    return jnp.stack([by_matrix.max() for by_matrix in distances]).max()
 
 
 def _correction(error: Array) -> Array:
@@ -188,7 +191,7 @@ def _correction(error: Array) -> Array:
     return first + second + product(second, first)
 
 
-def _safe_rate(length: Array, d: Array, attraction: Any, epsilon: Any) -> Array:
+def _safe_rate(length: Array, d: Array, attraction: Setting, epsilon: Setting) -> Array:
     """The largest η that keeps a matrix at distance d within `epsilon` of the manifold."""
     # The field's two terms are orthogonal, and the second is no longer than λd √(1 + d).
     field = jnp.sqrt(length**2 + (attraction * d) ** 2 * (1 + d) + jnp.finfo(d.dtype).tiny)
@@ -203,15 +206,37 @@ def with_rate(
 ) -> optax.GradientTransformation:
     """`step(direction, x, rate)` gives the update and the distance."""
 
-    def init(params: Any) -> LandState:
+    def init(params: Tree) -> LandState:
         return LandState(jnp.zeros((), jnp.int32), _zero_for_each_matrix(params))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, LandState]:
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, LandState]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
         updates, d = step(updates, params, jnp.asarray(as_real(rate), params.dtype))
         return updates, LandState(optax.safe_increment(state.steps), d)
 
     return optax.GradientTransformation(init, update)
+
+
+def as_real(value: Setting) -> Setting:
+    """A number or a schedule as it is, and an array without its imaginary part.
+
+    `optax.inject_hyperparams` turns settings into arrays, which are traced and may be complex.
+    """
+    return value if isinstance(value, Real) or callable(value) else jnp.real(value)
+
+
+def checked(
+    name: str, value: Setting, holds: Callable[[Setting], bool], requirement: str
+) -> Setting:
+    """`as_real(value)`. Raises a ValueError if it can be read now, and `holds` is false."""
+    is_traced = isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+    if not is_traced and not holds(np.real(np.asarray(value))):
+        raise ValueError(f"{name} must be {requirement}, not {value}.")
+    return as_real(value)
+
+
+def _projected(x: Array) -> Array:
+    return split(_orthonormal.project(join(x)))
 
 
 def _zero_for_each_matrix(x: Array) -> Array:

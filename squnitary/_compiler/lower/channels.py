@@ -33,7 +33,7 @@ _LEAST_CHANNELS = 3
 _LEAST_LENGTH = 4
 _NOWHERE = 1 << 30  # the product and the channel of padding
 MAX_NUMBERS = 1 << 29  # in the matrices of all nodes, or in the products of one
-_ARRAYS_OF_A_PRODUCT = 4  # each as large as the weight
+_ARRAYS_OF_A_PRODUCT = 4  # as large as the weight, and as many of one number for each channel
 
 
 class Entry(NamedTuple):
@@ -116,7 +116,7 @@ def channel_tables(folded: Folded, terms: Sequence[Factors]) -> tuple[int, list[
             tables.append([_table(by_term[0], 1, least)] if terms else [])
         size = max(fold.shape.width, *fold.shape.operand_widths, 1) * fold.shape.columns
         products = max((table.results.shape[1] for table in tables[-1]), default=0)
-        _require_room(channels, _ARRAYS_OF_A_PRODUCT * products * size)
+        _require_room(channels, _ARRAYS_OF_A_PRODUCT * products * (size + channels))
     return channels, tables
 
 

@@ -47,10 +47,10 @@ class Stage(NamedTuple):
 
 
 class Read(NamedTuple):
-    """`index` points into the arrays `keys`, laid end to end. −1 stands for zero."""
+    """`positions` points into the arrays `keys`, laid end to end. −1 stands for zero."""
 
     keys: tuple[Key, ...]
-    index: np.ndarray
+    positions: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)

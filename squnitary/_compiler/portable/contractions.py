@@ -67,8 +67,8 @@ class Scaling(Enum):
         """As `of`, for entries of the weights that `watch` describes. This takes no launch."""
         if watch is None:
             return self.of(array, 1)
-        watch = jax.tree.map(lambda by_node: by_node.reshape(-1, *[1] * (array.ndim - 1)), watch)
-        return Scaled(array, jnp.zeros_like(watch.floor), watch)
+        floor, is_lost = (by_node.reshape(-1, *[1] * (array.ndim - 1)) for by_node in watch)
+        return Scaled(array, jnp.zeros_like(floor), Watch(floor, is_lost))
 
     def converted(self, number: Scaled, leading: int) -> Scaled:
         """As `of`, for a number that may have an exponent for each entry."""
@@ -167,7 +167,7 @@ class Contraction(eqx.Module):
     def _exponent(self, factors: list[Factor]) -> Array:
         """Of their product, if exponents differ only between nodes and rows."""
         exponents = [arranged(f.number.exponent, f.axes, self.result) for f in factors]
-        return sum(exponents[1:], exponents[0])
+        return jnp.asarray(sum(exponents))
 
     def _derivative(self, factor: Factor, source: Array, environment: Scaled) -> Array:
         factors = self._around(factor, environment)

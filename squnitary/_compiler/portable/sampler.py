@@ -114,7 +114,8 @@ def _draw(run: Run, given: Given, noise: Array) -> Answer:
             store = sweep.up()
             root, is_lost = root_of(sweep, store)
             is_lost = jnp.broadcast_to(is_lost | walk.weigh_by(sweep, store), rows)
-        return (walk.values().T, *(jnp.broadcast_to(array, rows) for array in root)), is_lost
+        value, exponent = (jnp.broadcast_to(array, rows) for array in root)
+        return (walk.values().T, value, exponent), is_lost
 
     return run.by_rows(answer, (given, noise), passes=2)
 
@@ -220,7 +221,7 @@ class _Walk:
                 state = _unless_idle(at, state, new)
             return state, jnp.stack(drawn)
 
-        def run(state: _State, part: tuple[Array, Array]) -> tuple[_State, None]:
+        def run(state: _State, part: Tree) -> tuple[_State, None]:
             state, drawn = jax.lax.scan(step, state, part[0])
             nodes = part[0][:, np.flatnonzero(np.equal(tape.pattern, DRAW)).astype(np.int32), 0]
             # Of the visits to a variable, at most one has drawn it. The others give −inf.

@@ -186,7 +186,7 @@ class Sweep:
     def read(self, store: Store, nodes: Sequence[int], role: int = VALUE) -> Value:
         """The values or the environments of some nodes of one width."""
         read = self.schedule.of_nodes(nodes, role)
-        return _gather(self._pool(store, read), read.index)
+        return _gather(self._pool(store, read), read.positions)
 
     def root(self, store: Store) -> Value:
         """The root's value, as a single node."""
@@ -227,7 +227,7 @@ class Sweep:
         described = [(folded.nodes[n].variable or 0, folded.places[n][1]) for n in stage.nodes.flat]
         variables, places = np.array(described, np.int32).T.reshape(2, steps, lanes)
         weights = self.weights[stage.fold], self._watches[stage.fold]
-        indices = [read.index for read in reads]
+        indices = [read.positions for read in reads]
         rows = np.arange(steps, dtype=np.int32), stage.nodes, variables, places, stage.is_idle
 
         def run_step(state: tuple[list[Value], Tree], row: tuple) -> tuple[Tree, dict[int, Value]]:
@@ -331,7 +331,7 @@ def _scattered(totals: Tree, places: np.ndarray | Array, parts: Tree, is_unique:
 
 def _gather_or_zero(pool: Value, read: Read, index: np.ndarray | Array) -> Value:
     gathered = _gather(pool, index)
-    if read.index.min() >= 0:
+    if read.positions.min() >= 0:
         return gathered
     return map_numbers(lambda number: multiplied(number, jnp.asarray(index >= 0)), gathered)
 

@@ -83,6 +83,7 @@ class Vectors(Arithmetic):
         return is_input and self.parameters.roots is None
 
     def _clipped(self, step: Step, environment: Scaled, value: Scaled) -> Scaled:
+        assert self.limit is not None
         size = log_size(environment, value)
         excess = jnp.where(size > self.limit, size - self.limit, 0)
         if step.side is not None:  # clipping a node also shortens all that lie below it

@@ -50,7 +50,8 @@ def plan(program: Program, query: str, batch: int, observed: np.ndarray | None =
         if pairs := int(selected.sum()) * batch // selected.shape[1]:
             shape = folded.folds[stage.fold].shape
             nodes = int(selected.any(1).sum())
-            loops.append(Loop(title, shape, nodes, *stage.nodes.shape, pairs * flops))
+            steps, lanes = stage.nodes.shape
+            loops.append(Loop(title, shape, nodes, steps, lanes, pairs * flops))
     if query in ("sample", "complete"):
         loops += _walk_loops(folded, batch)
     by_layer = None
