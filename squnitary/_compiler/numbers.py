@@ -175,8 +175,12 @@ def product(mantissa: Array, factors: Sequence[Scaled]) -> Scaled:
 
 def where(condition: Array, a: Scaled, b: Scaled) -> Scaled:
     """`a` where a condition on the leading axes holds, and `b` elsewhere."""
-    condition = condition.reshape(*condition.shape, *[1] * (a.mantissa.ndim - condition.ndim))
-    return jax.tree.map(lambda x, y: namespace(condition, x, y).where(condition, x, y), a, b)
+
+    def select(x: Array, y: Array) -> Array:
+        aligned = condition.reshape(*condition.shape, *[1] * (x.ndim - condition.ndim))
+        return namespace(condition, x, y).where(aligned, x, y)
+
+    return jax.tree.map(select, a, b)
 
 
 def einsum(subscripts: str, *operands: Scaled) -> Scaled:
@@ -310,8 +314,9 @@ def _checked(
 @lru_cache(maxsize=1024)
 def _order(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[int, ...]]:
     """The pairs to contract, each by its places among the operands that are left."""
+    search = "optimal" if len(shapes) <= 5 else "dp"
     in_turn = [(0, 1), *((0, last) for last in range(len(shapes) - 2, 0, -1))]
-    cheapest, least = opt_einsum.contract_path(subscripts, *shapes, shapes=True)
+    cheapest, least = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=search)
     _, given = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=in_turn)
     return in_turn if 4 * given.opt_cost <= 5 * least.opt_cost else list(cheapest)
 

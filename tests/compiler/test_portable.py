@@ -132,9 +132,9 @@ def test_a_path_has_the_values_of_its_definition_and_the_kernels_clipped_gradien
 
 @pytest.mark.slow
 def test_loops_with_idle_lanes_and_blocks_of_rows_give_the_gradient(x64, monkeypatch):
-    monkeypatch.setattr(schedule, "STEP_SIZE", 8)  # two nodes, so that levels are loops
-    model = zoo.built(sq.regions.random_tree(12, seed=5), sq.Categorical(2), width=2)
-    x = np.random.default_rng(0).integers(2, size=(23, 12)).astype(float)
+    monkeypatch.setattr(schedule, "STEP_SIZE", 12)  # three nodes, so that levels are loops
+    model = zoo.built(sq.regions.balanced_tree(15), sq.Categorical(2), width=2)
+    x = np.random.default_rng(0).integers(2, size=(23, 15)).astype(float)
     given = Given(Evidence(x.T))
     run = operations.Run.of(BackEnd(memory=120_000), model._program, given)
     assert 1 < run.block_rows(23, False, 3) < 12

@@ -169,7 +169,7 @@ def _evaluate(
         to_root = scaling.converted(to_root.map(lambda array: array[None, :, None, None]), 1)
         store = sweep.down(store, to_root)
         zeros = jax.tree.map(jnp.zeros_like, (weights, parameters))
-        by_fold, by_parameters = sweep.gradient(store, jnp.ones(1, dtype), zeros)
+        by_fold, by_parameters = sweep.gradient(store, jnp.ones(1, bool), zeros)
         kets, bras = map(list, zip(*by_fold, strict=True))
         return (answer, Multiplicands(kets, bras, *by_parameters)), lost_rows(store).any()
 

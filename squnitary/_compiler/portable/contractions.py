@@ -103,6 +103,10 @@ class Addend(Protocol):
         """The derivative of the answer by each source, in plain floats and summed over the rows."""
         ...
 
+    def change(self, environment: Scaled, tangents: Tree) -> Array:
+        """(nodes, rows): what these tangents of the sources add to the answer, in plain floats."""
+        ...
+
     def checked(self, environment: Scaled) -> Scaled:
         """The environment, flagged as lost in the rows for which `derivatives` would overflow."""
         ...
@@ -149,6 +153,15 @@ class Contraction(eqx.Module):
             None if factor.source is None else self._derivative(factor, factor.source, environment)
             for factor in self.factors
         ]
+
+    def change(self, environment: Scaled, tangents: Tree) -> Array:
+        total = jnp.zeros(environment.mantissa.shape[:2], environment.mantissa.dtype)
+        for factor, tangent in zip(self.factors, tangents, strict=True):
+            if tangent is not None:
+                *others, last = self._around(factor, environment)
+                varied = Factor(factor.axes, self.scaling.of(tangent, 1 + ("b" in factor.axes)))
+                total += _saturated(_contract([*others, varied, last], "nb"))
+        return total
 
     def checked(self, environment: Scaled) -> Scaled:
         for factor in self.factors:
@@ -211,6 +224,11 @@ class Application(eqx.Module):
     def derivatives(self, environment: Scaled) -> Tree:
         _, pull_back = jax.vjp(lambda weight: self._result(weight, *self._mantissas), self.weight)
         return pull_back(_saturated(Scaled(environment.mantissa, self._exponent(environment))))[0]
+
+    def change(self, environment: Scaled, tangents: Tree) -> Array:
+        _, varied = jax.jvp(lambda w: self._result(w, *self._mantissas), [self.weight], [tangents])
+        terms = _saturated(Scaled(environment.mantissa * varied, self._exponent(environment)))
+        return jax.lax.collapse(terms, 2).sum(2)
 
     def checked(self, environment: Scaled) -> Scaled:
         return _flagged(environment, self._exponent(environment))

@@ -105,7 +105,7 @@ class _Tile(NamedTuple):
             return number
         return number.map(lambda array: self._at(array).get(mode="clip"))
 
-    def put(self, old: Scaled, new: Scaled) -> Scaled:
+    def put(self, old: Tree, new: Tree) -> Tree:
         def scatter(array: Array, rows: Array) -> Array:
             return self._at(array).set(rows, mode="drop", unique_indices=True)
 
@@ -125,7 +125,6 @@ class Marginals(Arithmetic):
     status: Array  # (nodes, rows). With free weights no node is pruned
     descends: tuple[int, ...] = (MIXED,)  # the statuses whose matrices pass edges down
     is_unitary: bool = True
-    is_tiled: bool = True  # a loop over tiles has no reverse derivative in JAX
 
     degrees = (1, 2)
 
@@ -180,6 +179,17 @@ class Marginals(Arithmetic):
         totals = self._vectors.gradient(step, environment.vector, vectors)
         return self._by_tiles(step, (MIXED,), operands, compute, totals)
 
+    def change(
+        self, step: Step, environment: Marginal, operands: list[Marginal], tangents: Tree
+    ) -> Array:
+        def compute(total: Array, tile: _Tile, read: list[Scaled]) -> Array:
+            part = self._matrices.change(step, tile.take(environment.matrix), read, tangents)
+            return tile.put(total, part)
+
+        vectors = [operand.vector for operand in operands]
+        total = self._vectors.change(step, environment.vector, vectors, tangents)
+        return self._by_tiles(step, (MIXED,), operands, compute, total)  # no row has both parts
+
     @property
     def _vectors(self) -> Vectors:
         return Vectors(self.scaling, self.dtype, self.parameters)
@@ -203,7 +213,7 @@ class Marginals(Arithmetic):
         selected = jnp.isin(take(self.status, step.nodes), np.array(statuses, np.int8))
         nodes, rows = selected.shape
         size = rows_of_a_tile(shape, nodes, rows)
-        if size == rows or not self.is_tiled or self.scaling is Scaling.ENTRYWISE:
+        if size == rows or self.scaling is Scaling.ENTRYWISE:  # which JAX may differentiate
             return compute(state, _Tile(selected), [operand.matrix for operand in operands])
 
         def compute_tile(vector_side: int | None, state: Tree, tile_rows: Array) -> Tree:

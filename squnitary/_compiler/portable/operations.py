@@ -194,29 +194,20 @@ def gradient(
 def change(
     run: Run, given: Given, exponent: Array, stacks: tuple[Array, ...], evidence: Evidence | None
 ) -> tuple[Array, Array]:
-    """The tangents of the value and of log Z, for these tangents of the stacks and the evidence.
-
-    The gradient is Σ sᵣ gᵣ over the rows' own gradients gᵣ, which is linear in the scales s. Its
-    transpose gives each gᵣ · tangent. So forward mode is as exact as the pass down.
-    """
+    """The tangents of the value and of log Z, for these tangents of the stacks and the evidence."""
     program = run.program
-    weights, tangents = jax.jvp(_weights_of(program), [program.stacks], [stacks])
+    _, tangents = jax.jvp(_weights_of(program), [program.stacks], [stacks])
 
     def of_run(run: Run, given: Given, exponent: Array, evidence: Evidence | None) -> Array:
-        dtype = program.dtype if run.kind is Vectors else program.real_dtype
-        options = {"is_tiled": False} if run.kind is Marginals else {}
-
         def answer(part: Tree, scaling: Scaling) -> tuple[Array, Array]:
             given, exponent, evidence = part
-            ones = jnp.ones(count_rows(given), dtype)
-            sweep = run.sweep(given, scaling, **options)
+            ones = jnp.ones(count_rows(given), program.dtype)
+            sweep = run.sweep(given, scaling)
             store, is_lost = _up_and_down(sweep, exponent, ones, None)
-            zeros = jax.tree.map(jnp.zeros_like, (weights, evidence))
-            _, transpose = jax.vjp(lambda scales: sweep.gradient(store, scales, zeros), ones)
-            return transpose((tangents, evidence))[0], is_lost
+            found = sweep.change(store, tangents, evidence, jnp.zeros_like(ones))
+            return found if run.kind is Vectors else found.real, is_lost
 
-        passes = 3 if run.kind is Vectors else max(program.folded.widths)  # as no rows are tiled
-        return run.by_rows(answer, (given, exponent, evidence), passes)
+        return run.by_rows(answer, (given, exponent, evidence), passes=3)
 
     def of_norm(norm_run: Run, _: Array) -> Array:
         inverse, exponent = _inverse_norm(norm_run)
@@ -307,8 +298,7 @@ def _add_gradient(
         is_row = True if tile is None else tile < rows
         # The tile's evidence is a linear function of the whole, whose transpose adds it back.
         zeros, to_whole = jax.vjp(select, jax.tree.map(jnp.zeros_like, totals[1]))
-        scales = (is_row & ~is_lost).astype(run.program.real_dtype)
-        by_weights, by_part = sweep.gradient(store, scales, (totals[0], zeros))
+        by_weights, by_part = sweep.gradient(store, is_row & ~is_lost, (totals[0], zeros))
         return (by_weights, jax.tree.map(jnp.add, totals[1], to_whole(by_part)[0])), is_lost
 
     def add_exactly(totals: Totals, tile: Array) -> Totals:

@@ -5,6 +5,7 @@
    an *edge* to each operand, and its own environment is the sum of the edges that lead to it.
 3. `gradient` contracts each environment with the node's operands, and sums over the rows. It comes
    last, so that it can leave out the rows that the first two passes have flagged as lost.
+   `change` is its counterpart in forward mode, which sums over the weights instead.
 
 Nothing is scattered but the gradient, and nothing is kept but values, edges and environments.
 """
@@ -13,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -25,7 +26,15 @@ from jax import Array
 from squnitary._compiler.evidence import take
 from squnitary._compiler.lower.folds import Folded
 from squnitary._compiler.lower.nodes import Shape, SumShape, Term
-from squnitary._compiler.lower.schedule import ENVIRONMENT, OUTSIDE, VALUE, Key, Read, Schedule
+from squnitary._compiler.lower.schedule import (
+    ENVIRONMENT,
+    OUTSIDE,
+    VALUE,
+    Key,
+    Read,
+    Schedule,
+    Stage,
+)
 from squnitary._compiler.numbers import NO_FLOOR, Scaled, Watch
 from squnitary._compiler.portable.contractions import Addend, Scaling
 from squnitary._jax import Tree, varying_like
@@ -84,16 +93,21 @@ class Arithmetic(ABC):
 
     def gradient(self, step: Step, environment: Value, operands: list[Value]) -> tuple[Tree, Tree]:
         """By the step's weights, and by the floats among the parameters."""
-        floats, others = eqx.partition(self.parameters, eqx.is_inexact_array)
-
-        def sources(weight: Tree, floats: Tree) -> tuple[Tree, Sequence[Addend]]:
-            arithmetic = replace(self, parameters=eqx.combine(floats, others))
-            addends = arithmetic.addends(step._replace(weight=weight), operands)
-            return [addend.sources() for addend in addends], addends
-
+        floats = eqx.filter(self.parameters, eqx.is_inexact_array)
+        sources = partial(self._sources, step, operands)
         # JAX knows the short way from weights and parameters to the sources.
         _, pull_back, addends = jax.vjp(sources, step.weight, floats, has_aux=True)
         return pull_back([addend.derivatives(environment) for addend in addends])
+
+    def change(
+        self, step: Step, environment: Value, operands: list[Value], tangents: Tree
+    ) -> Array:
+        """(nodes, rows): what the tangents of the step's weights, and of any parameters, add."""
+        floats = tangents[1] and eqx.filter(self.parameters, eqx.is_inexact_array)
+        sources = partial(self._sources, step, operands)
+        _, by_addend, addends = jax.jvp(sources, (step.weight, floats), tangents, has_aux=True)
+        parts = [a.change(environment, t) for a, t in zip(addends, by_addend, strict=True)]
+        return reduce(jnp.add, parts)
 
     def zero(self, shape: tuple[int, ...]) -> Scaled:
         """(nodes, rows, …). No product with it can underflow."""
@@ -105,6 +119,15 @@ class Arithmetic(ABC):
         """The normalised sum."""
         first, *others = map(self.scaling.normalised, parts)
         return self.scaling.normalised(reduce(Scaled.plus, others, first)) if others else first
+
+    def _sources(
+        self, step: Step, operands: list[Value], weight: Tree, floats: Tree
+    ) -> tuple[Tree, Sequence[Addend]]:
+        parameters = self.parameters if floats is None else eqx.combine(floats, self.parameters)
+        addends = replace(self, parameters=parameters).addends(
+            step._replace(weight=weight), operands
+        )
+        return [addend.sources() for addend in addends], addends
 
 
 @dataclass(frozen=True)
@@ -142,8 +165,8 @@ class Sweep:
             store |= self._run(number, store, reads, pull, reverse=True)[0]
         return store
 
-    def gradient(self, store: Store, scales: Array, totals: tuple[list[Tree], Tree]) -> Tree:
-        """`totals` by weights and by parameters, plus each row's gradient times its scale.
+    def gradient(self, store: Store, is_counted: Array, totals: tuple[list[Tree], Tree]) -> Tree:
+        """`totals` by weights and by parameters, plus the gradient of the rows that count.
 
         A total that is None is not wanted.
         """
@@ -154,7 +177,7 @@ class Sweep:
         is_unique = len(set(folded.places.values())) == len(folded.places)
 
         def add(step: Step, read: list[Value], totals: Tree) -> tuple[dict[int, Tree], Tree]:
-            factors = jnp.where(step.is_idle[:, None], 0, scales)
+            factors = is_counted & ~step.is_idle[:, None]
             environment = map_numbers(lambda number: multiplied(number, factors), read[0])
             to_weight, to_parameters = self.arithmetic.gradient(step, environment, read[1:])
             by_parameters = _map_wanted(jnp.add, totals[1], to_parameters)
@@ -166,11 +189,11 @@ class Sweep:
         # A loop adds to its fold's total as it goes. Single steps are small, and share one scatter.
         waiting = defaultdict(list)
         for number, stage in enumerate(self.schedule.stages):
-            reads = [self.schedule.of_nodes(stage.nodes, ENVIRONMENT)]
-            reads += self.schedule.of_operands(stage)
             is_loop = len(stage.nodes) > 1
             carry = by_weights[stage.fold] if is_loop else None, by_parameters
-            results, (total, by_parameters) = self._run(number, store, reads, add, carry)
+            results, (total, by_parameters) = self._run(
+                number, store, self._around(stage), add, carry
+            )
             if is_loop:
                 by_weights[stage.fold] = total
             else:
@@ -182,6 +205,22 @@ class Sweep:
                 by_weights[fold], places, concatenated(list(parts)), is_unique
             )
         return by_weights, by_parameters
+
+    def change(
+        self, store: Store, by_weights: list[Tree], by_parameters: Tree, zero: Array
+    ) -> Array:
+        """Each row's tangent, added to `zero` (rows,), for these of the weights and parameters."""
+
+        def add(by_fold: Tree, step: Step, read: list[Value], total: Array) -> tuple[dict, Array]:
+            tangents = _gather(by_fold, step.places), by_parameters
+            parts = self.arithmetic.change(step, read[0], read[1:], tangents)
+            return {}, total + jnp.where(step.is_idle[:, None], 0, parts).sum(0)
+
+        total = zero
+        for number, stage in enumerate(self.schedule.stages):
+            body = partial(add, by_weights[stage.fold])
+            total = self._run(number, store, self._around(stage), body, total)[1]
+        return total
 
     def read(self, store: Store, nodes: Sequence[int], role: int = VALUE) -> Value:
         """The values or the environments of some nodes of one width."""
@@ -195,6 +234,10 @@ class Sweep:
     @cached_property
     def _watches(self) -> list[Watch | None]:
         return list(map(self.arithmetic.scaling.watch, self.weights))
+
+    def _around(self, stage: Stage) -> list[Read]:
+        """The environments of a stage's nodes, and their operands."""
+        return [self.schedule.of_nodes(stage.nodes, ENVIRONMENT), *self.schedule.of_operands(stage)]
 
     def _sum_of_edges(self, edges: Scaled) -> Scaled:
         """Edges are normalised here, where those to a step's nodes take one launch together."""
