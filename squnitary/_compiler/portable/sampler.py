@@ -141,6 +141,14 @@ class _Table:
         return chosen
 
 
+class _Integrals(NamedTuple):
+    """For each term, by its key: the matrix A, the factor L, and the diagonal of B."""
+
+    lefts: _Table
+    right_factors: _Table
+    right_diagonals: _Table
+
+
 class _State(NamedTuple):
     """Vectors are (rows, width), and the stacks have one for each depth."""
 
@@ -152,7 +160,7 @@ class _State(NamedTuple):
 
 
 class _Walk:
-    """The walk for one block of rows."""
+    """The walk for one block of rows. Term t of node n has the *key* n · `_terms` + t."""
 
     def __init__(self, run: Run, scaling: Scaling, given: Given, noise: Array) -> None:
         self._run = run._replace(kind=Vectors)
@@ -163,7 +171,7 @@ class _Walk:
         self._width = max(folded.widths)
         self._terms = max(len(node.terms) for node in folded.nodes)
         self._variables = np.array([node.variable or 0 for node in folded.nodes], np.int32)
-        self._integrals: tuple[_Table, _Table, _Table] | None = None
+        self._integrals: _Integrals | None = None
         inputs = []
         tensors: dict[str, list[tuple[Scaled, dict[int, int]]]] = {}  # by the ports of their kind
         for fold, weight in zip(folded.folds, run.program.fold_weights(), strict=True):
@@ -197,11 +205,8 @@ class _Walk:
             return self._table_of(operands, of_nodes)
 
         if self._terms:
-            self._integrals = (
-                table(0, lambda matrix: matrix),
-                table(1, _factor),
-                table(1, _diagonal),
-            )
+            lefts = table(0, lambda matrix: matrix)
+            self._integrals = _Integrals(lefts, table(1, _factor), table(1, _diagonal))
         return lost_rows(flagged)
 
     def values(self) -> Array:
@@ -254,13 +259,14 @@ class _Walk:
         if self._integrals is None:  # the mass is then the column's squared length
             mass = jnp.take_along_axis(masses, index[None], 0, mode="clip")[0]
             left = multiplied(left, jnp.where(mass > 0, jax.lax.rsqrt(mass), 0))
+        else:
+            key = at.node * self._terms + at.term
+            left = _where_alive(left, self._fitted(_diagonal(self._integrals.lefts[key])))
         if self._terms > 1:
             left = multiplied(left, term == at.term)
             v = multiplied(v, term == at.term)
-        return state._replace(
-            current=self._direction(left, is_typical=True),
-            chosen=_pushed(state.chosen, at.depth, v),
-        )
+        left = self._direction(left, rescaled=self._integrals is not None)
+        return state._replace(current=left, chosen=_pushed(state.chosen, at.depth, v))
 
     def _columns(self, v: Scaled, key: Array) -> tuple[Scaled, Scaled]:
         """For one term: the columns (rows, columns, width) of UL, and their masses."""
@@ -271,8 +277,10 @@ class _Walk:
             size = tensors.shape[-1]
             factor = self._scaling.constant(jnp.eye(size, dtype=v.mantissa.dtype)[None], 1)
             if self._integrals is not None:
-                factor = _padded(self._scaling, self._integrals[1][key], (None, size, None))
-            operands = [tensors[key], _padded(self._scaling, v, (None, tensors.shape[0])), factor]
+                factor = _padded(
+                    self._scaling, self._integrals.right_factors[key], (None, size, None)
+                )
+            operands = [tensors[key], self._fitted(v, tensors.shape[0]), factor]
             axes = "".join(dict.fromkeys(ports))
             if self._integrals is None and left != right:  # L = I, so the columns are those of U
                 part = einsum(f"{axes},bk->b{right}{left}", *operands[:2])
@@ -282,8 +290,7 @@ class _Walk:
         columns = reduce(Scaled.plus, parts)
         if self._integrals is None:
             return columns, columns.times(columns.conj()).sum((2,))
-        matrix = _padded(self._scaling, self._integrals[0][key], (None, *shape[1:]))
-        columns = _where_alive(columns, _diagonal(matrix).map(lambda array: array[:, None]))
+        matrix = _padded(self._scaling, self._integrals.lefts[key], (None, *shape[1:]))
         return columns, einsum("bci,biI->bcI", columns, matrix).times(columns.conj()).sum((2,))
 
     def _across(self, state: _State, at: Instruction) -> _State:
@@ -291,11 +298,9 @@ class _Walk:
         key = at.node * self._terms + at.term
         v = self._contract(key, (LEFT, state.current), (RESULT, take(state.chosen, at.depth)))
         if self._integrals is not None:
-            v = _where_alive(
-                v, _padded(self._scaling, self._integrals[2][key], (None, self._width))
-            )
-        lefts = _pushed(state.lefts, at.depth, state.current)
-        return state._replace(current=self._direction(v, is_typical=True), lefts=lefts)
+            v = _where_alive(v, self._fitted(self._integrals.right_diagonals[key]))
+        v = self._direction(v, rescaled=self._integrals is not None)
+        return state._replace(current=v, lefts=_pushed(state.lefts, at.depth, state.current))
 
     def _up(self, state: _State, at: Instruction) -> _State:
         left = take(state.lefts, at.depth)
@@ -309,29 +314,28 @@ class _Walk:
         for ports, tensors in self._tensors.items():
             sizes = dict(zip(dict.fromkeys(ports), tensors.shape, strict=True))
             a, b = (ports[port] for port, _ in known)
-            first, second = (
-                _padded(self._scaling, v, (None, sizes[ports[port]])) for port, v in known
-            )
+            first, second = (self._fitted(v, sizes[ports[port]]) for port, v in known)
             part = einsum(
                 f"b{a},{''.join(sizes)},b{b}->b{ports[third]}", first, tensors[key], second
             )
-            parts.append(_padded(self._scaling, part, (None, self._width)))
+            parts.append(self._fitted(part))
         return reduce(Scaled.plus, parts)
 
     def _draw(self, state: _State, at: Instruction) -> tuple[_State, Array]:
         """Draw from |vᵀℓ(x)|², and go on with ℓ(x). Gives x too, or −inf where v is zero."""
         variable = take(self._variables, at.node)
         weight = self._inputs[at.node]
-        v = _padded(self._scaling, state.current, (None, self._inputs.shape[0]))
+        v = self._fitted(state.current, self._inputs.shape[0])
         known = self._given.evidence._replace(values=state.values).of(variable)
         coefficients = einsum("bk,km->bm", v, weight)
         value, functions = self._value(variable, coefficients, known, self._noise[at.noise])
-        if known.roots is None and all(map(is_one_hot, self._folded.circuit.bases)):
+        is_lookup = known.roots is None and all(map(is_one_hot, self._folded.circuit.bases))
+        if is_lookup:
             states = value.astype(jnp.int32)
             vector = weight.map(lambda array: take(array.T, states))
         else:
             vector = einsum("bm,km->bk", self._scaling.of(functions, 1), weight)
-        vector = self._direction(vector, is_typical=True)
+        vector = self._direction(vector, rescaled=not is_lookup)
         if any(ONE in node.operands for node in self._folded.nodes):
             vector = where(at.node == ONE, self._unit(), vector)
         is_drawn = at.node > ONE
@@ -391,7 +395,7 @@ class _Walk:
                 slopes = multiplied(sweep.read(store, fold.nodes, ENVIRONMENT), is_read)
                 weight = self._scaling.of(weight[: len(fold.nodes)], 1)
                 part = einsum("nbk,nkm->bm", slopes._replace(watch=None), weight).normalised()
-                parts.append(_padded(self._scaling, part, (None, self._inputs.shape[1])))
+                parts.append(self._fitted(part, self._inputs.shape[1]))
         level = self._noise[at.noise]
         unknown = Evidence(jnp.full_like(level, jnp.nan))
         coefficients = reduce(Scaled.plus, parts)
@@ -421,17 +425,22 @@ class _Walk:
         ones = jnp.ones((self._noise.shape[1], 1), self._run.program.dtype)
         return self._direction(self._scaling.constant(ones, 1))
 
-    def _direction(self, vector: Scaled, is_typical: bool = False) -> Scaled:
-        """Normalised, at the full width, and without an exponent that all its units share.
+    def _fitted(self, vector: Scaled, width: int | None = None) -> Scaled:
+        """(rows, width), by default at the full width."""
+        return _padded(self._scaling, vector, (None, width or self._width))
 
-        Unitary weights with no evidence draw nothing so unlikely that one operation shrinks a
-        vector by much. `is_typical` then leaves the rescaling to the next, which saves a launch.
+    def _direction(self, vector: Scaled, rescaled: bool = True) -> Scaled:
+        """At the full width, and without an exponent that all its units share.
+
+        Rescaling takes a launch. It can be left to the next operation after a lookup, as in the
+        sweep, and wherever unitary weights have no evidence: they draw nothing so unlikely that one
+        operation would shrink a vector by much.
         """
-        vector = _padded(self._scaling, vector, (None, self._width))
+        vector = self._fitted(vector)
         if self._scaling is Scaling.ENTRYWISE:
             return vector.normalised()
-        vector = vector if is_typical and self._integrals is None else vector.normalised()
-        return Scaled(vector.mantissa, jnp.zeros((len(vector.mantissa), 1), jnp.int32))
+        mantissa = vector.normalised().mantissa if rescaled else vector.mantissa
+        return Scaled(mantissa, jnp.zeros((len(mantissa), 1), jnp.int32))
 
 
 @dataclass(frozen=True)
