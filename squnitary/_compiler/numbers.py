@@ -272,9 +272,14 @@ def log_sum(logs: jax.Array) -> jax.Array:
 def _shifted(value: Array, exponent: Array) -> Array:
     """value · 2^exponent, for a power that is a float itself, or else may count as zero."""
     if namespace(value, exponent) is np:
-        if np.iscomplexobj(value):
-            return _shifted(value.real, exponent) + 1j * _shifted(value.imag, exponent)
-        return np.ldexp(value, np.clip(exponent, _LEAST_RANK, -_LEAST_RANK).astype(np.int32))
+        exponent = np.asarray(exponent, np.int32)  # which has ldexp's fast loop
+        if not np.iscomplexobj(value):
+            return np.ldexp(value, exponent)
+        shape = np.broadcast_shapes(np.shape(value), exponent.shape)
+        result = np.empty(shape, np.result_type(value))
+        np.ldexp(value.real, exponent, out=result.real)
+        np.ldexp(value.imag, exponent, out=result.imag)
+        return result
     return value * power_of_two(exponent, value.dtype)
 
 

@@ -16,9 +16,7 @@ from numpy.typing import ArrayLike
 
 from squnitary._checks import is_integer, require_integer
 from squnitary.bases import Basis
-from squnitary.circuit.products import KRONECKER, PRODUCTS, Product
-from squnitary.circuit.products import Hadamard as Hadamard  # FORWARD
-from squnitary.circuit.products import Kronecker as Kronecker  # FORWARD
+from squnitary.circuit.products import PRODUCTS, Product
 from squnitary.layers import Blocks, SumKind
 from squnitary.regions.diagram import BLUE, GREEN, ORANGE, Diagram, Node
 from squnitary.regions.scopes import Scopes, depth_first
@@ -325,10 +323,6 @@ class Circuit:
             note = f"witnesses: {'all' if witnesses == self.scopes.spans[index] else listed}"
         name = f"{symbol} {width}"
         return [f"#{index} {name}\n{note}", f"#{index}\n{name}", f"#{index}\n{symbol}", symbol]
-
-
-def outer_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:  # FORWARD: KRONECKER.combine(np.add, ·)
-    return KRONECKER.combine(np.add, a, b)
 
 
 def require_weight_shapes(circuit: Circuit, weights: Mapping[int, ArrayLike]) -> None:

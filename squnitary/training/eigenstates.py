@@ -30,7 +30,7 @@ M = Any  # what `minimize` was given: any module, until `can_sweep` or `checked_
 Loss = Callable[[M], jax.Array]
 
 # A phase ends when a sweep gains less than this part of what the last cut to the widths cost.
-_ENOUGH = 0.1
+_ENOUGH = 0.3
 _ROUNDING = 1e-13  # of the energy
 _LEAST_COOLING_WIDTH = 16
 _SETTLED = 0.1  # the energy's standard deviation, as a part of that in a random state
@@ -218,11 +218,7 @@ class Sweeps:
         """The weights as they are, on the problem's nodes. This is far quicker than a `Network`."""
         tree = self._problem.tree
         weights = [weight for _, weight in sorted(model.layer_weights().items())]
-        tensors = []
-        for weight, (like, children, _) in zip(weights, tree.nodes, strict=True):
-            widths = [len(weights[child]) for child in children] or [-1]
-            tensors.append(weight.astype(like.dtype).reshape(len(weight), *widths))
-        return tree.with_tensors(tensors)
+        return tree.with_weights([weight.astype(tree.tensors[0].dtype) for weight in weights])
 
     def _sweeper(self, tree: Tree, rng: np.random.Generator) -> Sweeper:
         return Sweeper(self._problem, tree, self._widths, rng)

@@ -22,10 +22,10 @@ import optax
 
 from squnitary import _planar, optim
 from squnitary._compiler.lower.layout import Layout, layout_of
+from squnitary._planar import as_wide
 from squnitary.models.protocol import PyTree, is_model
 from squnitary.optim.adam import AdamState
 from squnitary.optim.matrixwise import MatrixwiseState
-from squnitary.optim.stiefel import as_wide
 
 
 class Matrix(NamedTuple):

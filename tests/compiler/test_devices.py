@@ -11,7 +11,7 @@ import zoo
 
 import squnitary as sq
 from squnitary._compiler.lower.layout import layout_of
-from squnitary.training.batches import Batch
+from squnitary.training import Batch
 from squnitary.training.steps import Stepper, run_steps
 
 KEY = jax.random.key(0)

@@ -8,8 +8,8 @@ import structured
 import zoo
 
 import squnitary as sq
+from squnitary._compiler import rows as pieces
 from squnitary._compiler.native import library
-from squnitary._compiler.parallel import rows as pieces
 from squnitary.circuit import Input
 
 

@@ -11,8 +11,7 @@ import zoo
 
 import squnitary as sq
 from squnitary._compiler import backend
-from squnitary._compiler.emit.arithmetic import Given
-from squnitary._compiler.emit.evidence import Evidence
+from squnitary._compiler.evidence import Evidence, Given
 from squnitary._compiler.lower.tape import noise_count
 from squnitary._compiler.native import sweeps
 from squnitary._compiler.program import Program

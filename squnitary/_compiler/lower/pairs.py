@@ -47,10 +47,6 @@ class Paired(NamedTuple):
         ]
 
 
-def is_binary_tree(folded: Folded) -> bool:  # FORWARD
-    return folded.is_binary_tree
-
-
 @lru_cache(maxsize=16)
 def pair(first: Folded, second: Folded) -> Paired | None:
     """None unless both are the same binary tree."""

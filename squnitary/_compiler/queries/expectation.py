@@ -18,7 +18,7 @@ from squnitary._compiler.lower.channels import CLOSED, IDENTITY, Table
 from squnitary._compiler.numbers import Scaled
 from squnitary._compiler.portable.channels import Multiplicands, contract
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries.program import Components
+from squnitary._compiler.queries.components import Components
 from squnitary._jax import standard_promotion
 
 Tables = list[list[list[Table]]]  # by group of components, fold and term

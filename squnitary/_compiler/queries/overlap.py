@@ -12,7 +12,7 @@ from squnitary._compiler.lower.pairs import pair
 from squnitary._compiler.numbers import Scaled, scaled
 from squnitary._compiler.portable.channels import Multiplicands, contract
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries import norm
+from squnitary._compiler.queries import likelihood
 from squnitary._jax import standard_promotion
 
 
@@ -37,7 +37,7 @@ def overlap(
         dtype = jnp.result_type(dtype, jnp.complex64)
     factors = jax.tree.map(lambda array: array.astype(dtype), factors)
     # Z is computed for unitary weights too, or training could gain from their drift.
-    log_length = (norm.log_norm_of(a) + norm.log_norm_of(b)) / 2
+    log_length = (likelihood.log_norm_of(a) + likelihood.log_norm_of(b)) / 2
     if as_log:
         return contract(paired.joint, channels, tables, factors, _logarithm) - log_length
     exponent = jnp.round(jax.lax.stop_gradient(log_length) / math.log(2)).astype(jnp.int32)

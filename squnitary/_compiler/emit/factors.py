@@ -1,1 +1,0 @@
-from squnitary._compiler.factors import Factors  # noqa: F401  # FORWARD

@@ -1,1 +1,0 @@
-from squnitary._compiler.quadrature import *  # noqa: F403  # FORWARD

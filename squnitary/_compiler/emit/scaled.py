@@ -1,1 +1,0 @@
-from squnitary._compiler.numbers import *  # noqa: F403  # FORWARD

@@ -1,1 +1,0 @@
-from squnitary._jax import varying_like  # noqa: F401  # FORWARD

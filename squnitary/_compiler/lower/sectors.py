@@ -1,1 +1,0 @@
-from squnitary._compiler.lower.layout import within_sectors  # noqa: F401  # FORWARD

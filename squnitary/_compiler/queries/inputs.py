@@ -1,1 +1,0 @@
-from squnitary._compiler.inputs import *  # noqa: F403  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from squnitary._compiler.queries.likelihood import log_norm_of  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from squnitary._compiler.queries.components import Components, Group  # noqa: F401

@@ -1,1 +1,0 @@
-from squnitary._jax import standard_promotion  # noqa: F401  # FORWARD

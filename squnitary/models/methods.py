@@ -1,2 +1,0 @@
-# FORWARD
-from squnitary.models.arguments import query  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from squnitary.models.mixture import StackedModels  # noqa: F401

@@ -1,1 +1,0 @@
-from squnitary.training.rows import Batch as Batch  # FORWARD
