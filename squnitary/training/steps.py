@@ -166,7 +166,7 @@ def _run_steps(
         def update(grads: PyTree, moments: Any, model: PyTree, rate: Array, **search: Any) -> Any:
             return at_rate(optimizer, rate).update(grads, moments, model, **search)
 
-        if devices.folds > 1 and isinstance(moments, MatrixwiseState):
+        if devices.mesh is not None and isinstance(moments, MatrixwiseState):
             update = _by_folds(update, devices, model, moments)
         else:
             # A line search takes these extra arguments, and other optimisers ignore them.
@@ -185,7 +185,8 @@ def _run_steps(
 def _by_folds(update: Callable, devices: Devices, model: PyTree, moments: MatrixwiseState) -> Any:
     """An update that treats each matrix alone, run by the device that holds the matrix.
 
-    It may be a foreign call, for which XLA would gather every stack on every device.
+    It may be a foreign call, for which XLA would gather every stack on every device. And only a
+    device that knows its own share can update it in parts, which halves the peak memory.
     """
     weights = devices.specs(model, model)
     states = MatrixwiseState(list(map(devices.specs, moments.by_leaf, jax.tree.leaves(model))))
