@@ -198,6 +198,9 @@ def einsum(subscripts: str, *operands: Scaled) -> Scaled:
         # An earlier product is last in the list, and goes first, so that its axes keep their order.
         is_first_pair = len(pending) == len(operands)
         taken = [pending.pop(place) for place in sorted(pair, reverse=True)]
+        if len(taken) == 1:  # a step that sums one operand alone, which its pair does as well
+            pending += taken
+            continue
         (a_axes, a), (b_axes, b) = taken[::-1] if is_first_pair else taken
         needed = result + "".join(axes for axes, _ in pending)
         common_first = [axis for axis in a_axes if axis in b_axes] + list(a_axes + b_axes)

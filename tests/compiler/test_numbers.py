@@ -57,3 +57,16 @@ def test_a_shared_exponent_is_right_in_every_row_that_is_not_flagged(span):
         )
     assert (np.mean(flagged) > 0) == (span > 20)
     assert np.mean(flagged) < 0.8
+
+
+@pytest.mark.parametrize("count", range(2, 8))
+def test_any_contraction_equals_numpys_in_whichever_order_it_runs(count):
+    generator = np.random.default_rng(count)
+    sizes = dict(zip("abcdefgh", [1, 2, 2, 3, 3, 4, 5, 6], strict=True))
+    for _ in range(10):
+        axes = ["".join(generator.permutation([*sizes])[: 1 + n % 3]) for n in range(count)]
+        result = "".join(generator.permutation(sorted(set("".join(axes))))[:2])
+        subscripts = f"{','.join(axes)}->{result}"
+        arrays = [generator.uniform(0.1, 1, [sizes[axis] for axis in names]) for names in axes]
+        found = in_long_double(einsum(subscripts, *map(scaled, arrays)))
+        np.testing.assert_allclose(found, np.einsum(subscripts, *arrays), rtol=1e-12)
