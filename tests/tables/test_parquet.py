@@ -71,8 +71,8 @@ def test_a_filled_column_keeps_its_type(tmp_path):
     sheet = saved(table_with(lambda values: None), tmp_path)
     values = sheet.values.copy()
     for column in infer_columns(values, {}, ()):
-        new = column.decode(from_states(column, column.masses[None]).guess("median"))
         cells = values[column.name]
+        new = column.decode(from_states(column, column.masses[None]).guess("median"), cells)
         values[column.name] = filled(cells, cells.isna().to_numpy(), new)
     result = pq.read_table(written(sheet, values, tmp_path))
     expected = saved(table_with(lambda values: values[1]), tmp_path).arrow

@@ -13,7 +13,7 @@ from squnitary.tables.columns.column import Column, looked_up
 from squnitary.tables.columns.numbers import Numbers
 from squnitary.tables.fitting.frequencies import Counts, smoothed
 
-_GROUP_ROWS = 5, 50  # fewer prove nothing, and more make clusters by themselves
+_GROUP_ROWS = 3, 50  # fewer prove nothing, and more make clusters by themselves
 _MOST_SHARE = 0.1  # of the rows, in all such groups together
 _FEW_STATES = 32  # an ordered column with so few may number the groups
 _DISTANCE = 4  # standard deviations around a group, within which hardly any other row lies

@@ -311,15 +311,25 @@ class _Learner:
             [{layer: weight[part] for layer, weight in end.items()} for end in (first, last)]
             for part in (slice(len(trial.sizes)), slice(len(trial.sizes), None))
         )
-        rows = Evidence(validation, np.zeros(len(validation)))
-        means = {}
-        for fraction in (0, 0.5, 1) if last is not first and not self.options.epochs else ():
-            weights = part_way(self.circuit, of_trial, fraction, [trial])
-            mixture = self.blended([trial], [1], weights)
-            means[fraction] = inquiry.log_probabilities(mixture, rows).mean()
-            self.options.say(f"  With {fraction:4.0%} of the training {means[fraction]:17.3f}")
-        fraction = max(means, key=means.__getitem__, default=int(last is not first))
-        return part_way(self.circuit, of_fits, fraction, fits) if fraction else of_fits[0]
+        if last is first:
+            return of_fits[0]
+
+        def score(fraction: float) -> float:
+            mixture = self.blended(
+                [trial], [1], part_way(self.circuit, of_trial, fraction, [trial])
+            )
+            rows = Evidence(validation, np.zeros(len(validation)))
+            mean = inquiry.log_probabilities(mixture, rows).mean()
+            self.options.say(f"  With {fraction:4.0%} of the training {mean:17.3f}")
+            return mean
+
+        # The most that gains at all is kept, and not the best: the fits average out much of the
+        # noise from which the single trial suffers.
+        least = -np.inf if self.options.epochs else score(0)
+        for fraction in (1, 0.75, 0.5):
+            if self.options.epochs or score(fraction) > least:
+                return part_way(self.circuit, of_fits, fraction, fits)
+        return of_fits[0]
 
     def _scores(self, fits: Sequence[start.Clusters], validation: np.ndarray) -> list[np.ndarray]:
         """For each fit with the independent component, the log probability of each row."""

@@ -20,7 +20,8 @@ from squnitary.tables.rules.orders import Order
 from squnitary.tables.rules.rule import Conditions
 from squnitary.tables.rules.schema import Schema
 
-_QUERY_DRAWS = 20_000
+_QUERY_DRAWS = 10_000
+_TRIAL_DRAWS = 1000
 _LEAST_ACCEPTED = 0.95  # of the draws. With fewer, rejection may have moved the other columns too
 
 
@@ -96,10 +97,11 @@ class Answers(drawing.Drawer):
         """The distribution of one column in one given row."""
         schema = self.schema
         name = column.name
-        if any(rule.is_arithmetic for rule in schema.rules) or name in schema.linked:
-            drawn, share = self.sample(given, _QUERY_DRAWS, 0, [name])
-            if name in schema.linked or share < _LEAST_ACCEPTED:
-                return from_draws(column, drawn[name])
+        needs_draws = name in schema.linked
+        if not needs_draws and any(rule.is_arithmetic for rule in schema.rules):
+            needs_draws = self.sample(given, _TRIAL_DRAWS, 0, [name])[1] < _LEAST_ACCEPTED
+        if needs_draws:
+            return from_draws(column, self.sample(given, _QUERY_DRAWS, 0, [name])[0][name])
         if column.kind == "constant":
             return from_states(column, np.ones((1, 1)))
         return _marginal(
