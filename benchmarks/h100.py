@@ -187,7 +187,8 @@ CASES = {
         {"waits": 25},
     ),
     "sample": Case("`sample`", sample, {"launches": 16_000}),
-    "many_samples": Case("`sample`, 4,096 rows", partial(sample, 4096), {"launches": 16_000}),
+    # It is still one walk, but XLA fuses fewer of the steps on arrays of this size.
+    "many_samples": Case("`sample`, 4,096 rows", partial(sample, 4096), {"launches": 18_500}),
     "complete": Case("`complete`", complete, {"launches": 25_000, "waits": 25}),
     "many_completions": Case(
         "`complete`, 4,096 rows",
