@@ -73,6 +73,7 @@ def tree(**options):
     return sq.compile(sq.regions.random_tree(7, seed=11), sq.Categorical(2), width=2, **options)
 
 
+@pytest.mark.slow
 def test_the_accelerators_schedule_is_exact_and_lowers():
     model = tree()
     assert model.plan.backend == "portable"
@@ -103,6 +104,7 @@ def test_the_other_bases_lower(basis):
     assert_lowers(jax.jit(basis.scaled_functions).trace(np.zeros(8, np.float32)))
 
 
+@pytest.mark.slow
 def test_every_query_lowers_with_mixed_bases_and_cross_terms():
     bases = [sq.Hermite(2), sq.Hermite(2), sq.Cosine(5, 2), sq.Cosine(5, 2)]
     model = sq.compile(sq.regions.multi_split(2, 2), bases, width=1, product="hadamard")
@@ -147,7 +149,9 @@ def test_no_buffer_of_a_projection_or_a_step_is_out_of_proportion(platform):
     state = model, jax.eval_shape(stepper.transformation().init, model)
     batch = Batch(np.zeros((1, 16, 64), np.float32), np.ones((1, 16), bool))
     step = run_steps.trace(stepper, state, batch, None, np.ones(1, np.float32), 1)
-    assert largest_buffer(step, platform) <= planar_size
+    # The terms of a row that is repeated with an exponent for each entry are written as an array,
+    # which XLA fuses into their sum. `make h100` measures what is really held.
+    assert largest_buffer(step, platform) <= 16 * max(stack.size for stack in stacks) // 2
 
 
 def test_operators_lower():

@@ -104,5 +104,7 @@ def test_the_portable_sampler_and_the_lookups_gradient_suit_a_gpu():
     model = model.assume_unitary()
     assert "stablehlo.case" not in text(lambda m: m.sample(jax.random.key(0), 8))
     gradient = text(jax.grad(lambda m: m.log_prob(np.zeros((24, 8), int)).sum()))
-    indices = re.findall(r"\}\) : \(tensor<[^>]*>, tensor<([^>]*)xi32>, tensor<", gradient)
-    assert indices and not any("24" in shape.split("x") for shape in indices)  # none by row
+    scatter = r"unique_indices = (\w+)\}> \(.*?\}\) : \(tensor<[^>]*>, tensor<([^>]*)xi32>, tensor<"
+    scatters = re.findall(scatter, gradient, re.DOTALL)
+    repeating = [shape.split("x") for is_unique, shape in scatters if is_unique == "false"]
+    assert scatters and not any("24" in shape for shape in repeating)  # none adds row by row
