@@ -1,7 +1,6 @@
 """Hatch's hook, which compiles the native kernels as the package is built."""
 
 import runpy
-import sysconfig
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ class KernelsHook(BuildHookInterface):
         return SimpleNamespace(**runpy.run_path(f"{self.root}/{_FOLDER}/build.py"))
 
     def dependencies(self) -> list[str]:
-        """A compiler from PyPI, on a machine that has none."""
+        """A compiler from PyPI, on a machine that has none that works."""
         return [] if self._kernels.system_compiler() else ["ziglang>=0.13"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
@@ -35,6 +34,5 @@ class KernelsHook(BuildHookInterface):
             return
         build_data["force_include"] |= {str(path): f"{_FOLDER}/{path.name}" for path in libraries}
         # The kernels use nothing of Python, so one wheel serves all its versions.
-        system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["tag"] = f"py3-none-{system}"
+        build_data["tag"] = f"py3-none-{kernels.platform_tag()}"
         build_data["pure_python"] = False

@@ -5,6 +5,7 @@ It imports nothing of squnitary, which is not installed yet when it first runs.
 """
 
 import argparse
+import contextlib
 import ctypes
 import hashlib
 import importlib.util
@@ -14,9 +15,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
@@ -43,6 +46,7 @@ _SANITISERS = {"address": "address,undefined,float-cast-overflow", "thread": "th
 _SANITISED = ["-fno-sanitize-recover=all", "-DSQUNITARY_SANITISED", "-g1"]
 # zig would compile for this very CPU, and keep megabytes of its own libraries' symbols.
 _ZIG = [sys.executable, "-m", "ziglang", "c++", "-mcpu=baseline", "-s"]
+_OLDEST_MACOS = "11.0"  # as for jaxlib
 _CPU_LIBRARY = "cpu.so"
 _PRECISIONS = {"Float": 32, "Double": 64, "Wide": 0}
 _PARTS = {"Complex": 2, "Real": 1}
@@ -62,11 +66,37 @@ def widest_vectors(folder: Path) -> int:
     return ctypes.CDLL(str(folder / _CPU_LIBRARY)).squnitary_vector_bytes()
 
 
+@cache
 def system_compiler() -> list[str] | None:
-    """The command of $CXX, or of the first compiler on the path."""
-    if os.environ.get("CXX"):
-        return shlex.split(os.environ["CXX"])
-    return next(([name] for name in ("c++", "g++", "clang++") if shutil.which(name)), None)
+    """The command of $CXX or of a compiler on the path: the first that really builds a library.
+
+    A Mac without the developer tools has a `c++` that only offers to install them.
+    """
+    commands = [shlex.split(os.environ.get("CXX", "")), ["c++"], ["g++"], ["clang++"]]
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "trial.cc"
+        source.write_text("#include <optional>\nstd::optional<int> trial;\n", encoding="utf-8")
+        for command in filter(None, commands):
+            with contextlib.suppress(RuntimeError):
+                _run([*command, *_FLAGS, "-shared", "-o", source.with_suffix(".so"), source])
+                return command
+    return None
+
+
+def macos_target() -> str:
+    """The oldest macOS that the libraries run on. From 11 on, wheels name only major versions."""
+    major, minor, *_ = (os.environ.get("MACOSX_DEPLOYMENT_TARGET") or _OLDEST_MACOS).split(".") + [
+        "0"
+    ]
+    return f"{major}.{minor if major == '10' else 0}"
+
+
+def platform_tag() -> str:
+    """Of a wheel that is built here. On Linux, auditwheel then finds its manylinux tag."""
+    system = sysconfig.get_platform()
+    if sys.platform == "darwin":  # Python's own may name a minor version, or two architectures
+        system = f"macosx-{macos_target()}-{platform.machine()}"
+    return system.replace("-", "_").replace(".", "_")
 
 
 def header_folder() -> Path:
@@ -93,6 +123,10 @@ def build(
         RuntimeError: With the compiler's messages, if it fails or there is none.
     """
     command = [*(system_compiler() or _ZIG), *_FLAGS]
+    if sys.platform == "darwin":  # zig takes the version as a part of its target
+        arch = platform.machine().replace("arm64", "aarch64")
+        by_zig = f"--target={arch}-macos.{macos_target()}"
+        command.append(f"-mmacosx-version-min={macos_target()}" if system_compiler() else by_zig)
     output.mkdir(parents=True, exist_ok=True)
     libraries = [_link([*command, "-O2", str(SOURCES / "cpu.cc")], output / _CPU_LIBRARY)]
     if sanitiser:

@@ -9,10 +9,12 @@ from pathlib import Path
 import jax
 
 from squnitary._checks import require_choice
-from squnitary._compiler.native.build import FOLDER, library_name, widest_vectors
+from squnitary._compiler.native.build import FOLDER, library_name, vector_sizes, widest_vectors
 
 _SETTING = os.environ.get("SQUNITARY_BACKEND") or "native"
 require_choice("SQUNITARY_BACKEND", _SETTING, ("native", "portable"))
+
+_TARGETS = "squnitary_sweep", "squnitary_landing", "squnitary_probe", "squnitary_sequences"
 
 # JAX keeps its traces apart by this value, so `with chosen("portable"):` compares both in one run.
 chosen = jax.make_user_context(default_value=_SETTING)
@@ -31,11 +33,16 @@ def is_default_device_a_cpu() -> bool:
     return getattr(device, "platform", device) == "cpu"  # a device, or a platform's name
 
 
-def library_path() -> Path:
-    """The library with the widest vectors that this CPU has. Tests may name another."""
+def library_path(folder: Path = FOLDER) -> Path:
+    """The library with the widest vectors among those that are here and that this CPU can run.
+
+    Tests may name another.
+    """
     if "SQUNITARY_KERNELS" in os.environ:
         return Path(os.environ["SQUNITARY_KERNELS"])
-    return FOLDER / library_name(widest_vectors(FOLDER))
+    widest = widest_vectors(folder)
+    paths = [folder / library_name(size) for size in vector_sizes()[::-1] if size <= widest]
+    return next(filter(Path.exists, paths), paths[0])
 
 
 @cache
@@ -47,7 +54,10 @@ def _load() -> bool:
         library.squnitary_self_test.restype = ctypes.c_char_p
         if failure := library.squnitary_self_test():  # see kernels/self_test.h
             raise OSError(f"they fail their self-test on this machine: {failure.decode()}")
-    except (OSError, AttributeError) as error:
+        # XLA refuses a library that was built with the headers of a newer or far older jaxlib.
+        for name in _TARGETS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         warnings.warn(
             f"squnitary's native kernels cannot be loaded ({error}), so it runs its portable "
             "program, which is far slower on a CPU. Install squnitary again with `pip install -v` "
@@ -56,6 +66,4 @@ def _load() -> bool:
             stacklevel=2,
         )
         return False
-    for name in ("squnitary_sweep", "squnitary_landing", "squnitary_probe"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True
