@@ -18,9 +18,9 @@ value's cotangent only has a meaning beside the exponent that the forward pass c
 an exponent for each entry, and with no loop of unknown length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, repeat
 
 import equinox as eqx
 import jax
@@ -127,14 +127,13 @@ class _Roots(_OverRows):
             return self._jvp_by_values(arguments, tangents)
         beside = jax.tree.structure(arguments).flatten_up_to(tangents)
         derivative = _Derivative(self.clip, tuple(tangent is not None for tangent in beside))
-        saves = self.saves or not derivative.is_by_evidence(arguments[0])
+        saves = self.saves or derivative.has_native_gradient(arguments)
         value, exponent, log_norm, *ticket = _Roots(self.clip, saves).on_instances(*arguments)
         linear = arguments, exponent, ticket, jax.tree.leaves(tangents)
         to_value, to_log_norm = _Change(derivative).on_instances(*linear)
-        count = 3 + self.saves
-        return [value, exponent, log_norm, *ticket][:count], [to_value, None, to_log_norm, None][
-            :count
-        ]
+        results = [value, exponent, log_norm, *ticket]
+        changes = [to_value, None, to_log_norm, None]
+        return results[: 3 + self.saves], changes[: 3 + self.saves]
 
     def _jvp_by_values(self, arguments: Arguments, tangents: Tree) -> tuple[list[Array], Tangents]:
         """The values' part comes from the slopes, which a CPU also finds natively."""
@@ -161,11 +160,16 @@ class _Derivative:
     def is_by_evidence(self, program: Program) -> bool:
         return any(self.is_varied[len(program.stacks) :])
 
+    def has_native_gradient(self, arguments: Arguments) -> bool:
+        """Whether nothing varies but the weights and the soft evidence's vectors."""
+        evidence = self.spread(arguments, repeat(True))[1].evidence
+        return not jax.tree.leaves(evidence._replace(allowed=None))
+
     def varied(self, leaves: Sequence[Tree]) -> list[Tree]:
         """Those of the leaves that belong to varied arrays."""
         return list(compress(leaves, self.is_varied))
 
-    def spread(self, arguments: Arguments, changes: list[Array]) -> Tree:
+    def spread(self, arguments: Arguments, changes: Iterable[Tree]) -> Tree:
         """Undo `varied`: a tree like the arguments, with None for each array that is not varied."""
         remaining = iter(changes)
         leaves = [next(remaining) if varies else None for varies in self.is_varied]
@@ -198,6 +202,18 @@ class _Change(Operation):
         to_evidence = to_evidence if self.derivative.is_by_evidence(program) else None
         run = Run.of(back_end, program, given)
         return operations.change(run, _in_full(given), exponent, to_program.stacks, to_evidence)
+
+    def can_be_native(self, arguments: Arguments, *_: Tree) -> bool:
+        program, given = arguments
+        is_plain = given.free is None and not self.derivative.is_by_evidence(program)
+        return is_plain and has_kernels(program.circuit)
+
+    def native(
+        self, instances: int, arguments: Arguments, exponent: Array, _: Tree, changes: list[Array]
+    ) -> list[Array]:
+        zeros = jax.tree.map(jnp.zeros_like, arguments[0].stacks)
+        tangents = eqx.combine(self.derivative.spread(arguments, changes)[0].stacks, zeros)
+        return sweeps.change(Options(Goal.CHANGE, instances), *arguments, exponent, tangents)
 
     def plain(
         self, arguments: Arguments, exponent: Array, _: Tree, changes: list[Array]
@@ -236,9 +252,7 @@ class _Gradient(Operation):
         return self._by_sweeps(Run.of(BackEnd(), *arguments, plain=True), None, arguments, *others)
 
     def can_be_native(self, arguments: Arguments, *_: Tree) -> bool:
-        return has_kernels(arguments[0].circuit) and not self.derivative.is_by_evidence(
-            arguments[0]
-        )
+        return has_kernels(arguments[0].circuit) and self.derivative.has_native_gradient(arguments)
 
     def native(
         self,
@@ -249,8 +263,12 @@ class _Gradient(Operation):
         *cotangents: Array,
     ) -> list[Array]:
         options = Options(Goal.GRADIENT, instances, clip=self.derivative.clip)
-        pulled = sweeps.gradient(options, *arguments, exponent, *ticket, *cotangents)
-        return self.derivative.varied(pulled)
+        by_allowed = self.derivative.is_by_evidence(arguments[0])
+        pulled = sweeps.gradient(
+            options, *arguments, exponent, *ticket, *cotangents, by_allowed=by_allowed
+        )
+        stacks = len(arguments[0].stacks)
+        return [*self.derivative.varied(pulled[:stacks]), *pulled[stacks:]]
 
     def _by_sweeps(
         self,

@@ -18,7 +18,7 @@ Everything here takes NumPy arrays and JAX arrays. To JAX's derivatives an expon
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ from jax.typing import DTypeLike
 
 Array = Any  # NumPy's or JAX's, which share no static type
 Axes = tuple[int, ...]
+Numbers = TypeVar("Numbers")  # a pytree of arrays, such as a `Scaled`
 
 # A *rank* is an exponent, less this where the mantissa is zero. One maximum then finds the largest
 # term, or failing that the scale that the zeros would have, which their derivatives need.
@@ -173,7 +174,7 @@ def product(mantissa: Array, factors: Sequence[Scaled]) -> Scaled:
     return Scaled(mantissa, exponent, Watch(sum(watch.floor for watch in watches), is_lost))
 
 
-def where(condition: Array, a: Scaled, b: Scaled) -> Scaled:
+def where(condition: Array, a: Numbers, b: Numbers) -> Numbers:
     """`a` where a condition on the leading axes holds, and `b` elsewhere."""
 
     def select(x: Array, y: Array) -> Array:
@@ -263,6 +264,13 @@ def log_square(value: jax.Array, exponent: jax.Array | int = 0) -> jax.Array:
     return log_mass(jnp.square(value.real) + jnp.square(value.imag), exponent)
 
 
+def log_ratio(above: Array, below: Array) -> Array:
+    """above − below, for logarithms. Where `above` is −inf, `below` gets no gradient either."""
+    if namespace(above, below) is np:
+        return above - below
+    return above - jnp.where(above == -np.inf, jax.lax.stop_gradient(below), below)
+
+
 def log_sum(logs: jax.Array) -> jax.Array:
     """logsumexp over the first axis, with a zero gradient where all terms are −inf."""
     if len(logs) == 1:
@@ -279,7 +287,7 @@ def _shifted(value: Array, exponent: Array) -> Array:
         if not np.iscomplexobj(value):
             return np.ldexp(value, exponent)
         shape = np.broadcast_shapes(np.shape(value), exponent.shape)
-        result = np.empty(shape, np.result_type(value))
+        result: Array = np.empty(shape, np.result_type(value))
         np.ldexp(value.real, exponent, out=result.real)
         np.ldexp(value.imag, exponent, out=result.imag)
         return result

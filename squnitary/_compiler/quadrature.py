@@ -5,6 +5,8 @@ a Gauss-Legendre rule. Within a panel the masses at the nodes fix a polynomial, 
 the distribution function between the nodes.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from numpy.polynomial import chebyshev
 from squnitary import _planar
 from squnitary._compiler.evidence import Evidence, fitted
 from squnitary._compiler.numbers import power_of_two
+from squnitary._jax import Tree, standard_promotion
 from squnitary.bases import Basis, Continuous
 from squnitary.bases.base import PANEL_NODES, PANEL_WEIGHTS, panel_rule
 
@@ -37,12 +40,45 @@ class Grid(NamedTuple):
     edges: Array | None  # (…, rows, panels + 1), for a continuous basis
 
 
-class _Panel(NamedTuple):
-    """One panel for each row."""
+class Panels(NamedTuple):
+    """A density in each row, which need be known at the nodes of only one panel."""
 
-    series: Array  # (terms, rows): the mass below a point of [−1, 1]
-    low: Array
-    high: Array
+    edges: Array  # (rows or 1, panels + 1)
+    masses: Array  # (panels, rows)
+    within: Callable[[Array], Array]  # from a panel for each row to its nodes' masses (rows, nodes)
+
+    @classmethod
+    def of_nodes(cls, edges: Array, masses: Array) -> "Panels":
+        """From the masses at all nodes, (points, rows)."""
+        panels = masses.reshape(-1, len(PANEL_NODES), masses.shape[1])
+        return cls(edges, panels.sum(1), lambda index: panels[index, :, jnp.arange(len(index))])
+
+    def quantile(self, level: Array) -> Array:
+        """The value below which lies `level` (rows,) of the mass."""
+        index, rest = pick(self.masses, level)
+        series, low, high = self._panel(index)
+        value = low + (high - low) * (_solve(series, rest) + 1) / 2
+        return jnp.where(value > high, high, value)  # by rounding
+
+    def cumulative(self, value: Array) -> Array:
+        """The mass at or below `value` (rows,)."""
+        index = (value >= self.edges[:, 1:-1].T).sum(0)
+        series, low, high = self._panel(index)
+        inside = jnp.where(value < low, low, jnp.where(value > high, high, value))
+        point = 2 * (inside - low) / jnp.where(high > low, high - low, 1) - 1
+        before = jnp.where(jnp.arange(len(self.masses))[:, None] < index, self.masses, 0).sum(0)
+        return before + _evaluate(series, point)
+
+    def ends(self, index: Array) -> Array:
+        """(rows, 2): the edges of a panel for each row."""
+        edges = jnp.broadcast_to(self.edges, (len(index), self.edges.shape[1]))
+        return jnp.take_along_axis(edges, index[:, None] + jnp.arange(2), 1, mode="clip")
+
+    def _panel(self, index: Array) -> tuple[Array, Array, Array]:
+        """The series (terms, rows) of the mass below a point of [−1, 1], and the panel's edges."""
+        integral = jnp.asarray(_INTEGRAL, self.masses.dtype)
+        low, high = self.ends(index).T
+        return _planar.einsum("nq,bq->nb", integral, self.within(index)), low, high
 
 
 def grid(basis: Basis, evidence: Evidence) -> Grid:
@@ -100,28 +136,7 @@ def quantile(grid: Grid, masses: Array, level: Array) -> Array:
     """The value below which lies `level` (rows,) of `masses` (points, rows)."""
     if grid.edges is None:
         return pick(masses, level)[0].astype(masses.dtype)
-    panels = masses.reshape(-1, len(PANEL_NODES), masses.shape[1])
-    index, rest = pick(panels.sum(1), level)
-    series, low, high = _panel(grid.edges, panels, index)
-
-    def bisect(step: Array, point: Array) -> Array:
-        direction = jnp.where(_evaluate(series, point) < rest, 1, -1).astype(point.dtype)
-        return point + direction * jnp.exp2(-1 - step.astype(point.dtype))
-
-    point = jax.lax.fori_loop(0, jnp.finfo(rest.dtype).nmant, bisect, jnp.zeros_like(rest))
-    return jnp.clip(low + (high - low) * (point + 1) / 2, low, high)
-
-
-def cumulative(grid: Grid, masses: Array, value: Array) -> Array:
-    """The part of `masses` (points, rows) at or below `value` (rows,)."""
-    if grid.edges is None:
-        return jnp.where(value >= grid.nodes.T, masses, 0).sum(0)
-    panels = masses.reshape(-1, len(PANEL_NODES), masses.shape[1])
-    index = (value >= grid.edges[:, 1:-1].T).sum(0)
-    series, low, high = _panel(grid.edges, panels, index)
-    point = 2 * (jnp.clip(value, low, high) - low) / jnp.where(high > low, high - low, 1) - 1
-    before = jnp.where(jnp.arange(len(panels))[:, None] < index, panels.sum(1), 0).sum(0)
-    return before + _evaluate(series, point)
+    return Panels.of_nodes(grid.edges, masses).quantile(level)
 
 
 def _within(basis: Continuous, edges: Array, lower: Array, upper: Array) -> Array:
@@ -144,12 +159,25 @@ def _within(basis: Continuous, edges: Array, lower: Array, upper: Array) -> Arra
     return jnp.maximum(jnp.minimum(edges, upper), start)
 
 
-def _panel(edges: Array, panels: Array, index: Array) -> _Panel:
-    rows = jnp.arange(len(index))
-    integral = jnp.asarray(_INTEGRAL, panels.dtype)
-    series = _planar.einsum("nq,bq->nb", integral, panels[index, :, rows])
-    edges = jnp.broadcast_to(edges, (len(index), edges.shape[1]))
-    return _Panel(series, edges[rows, index], edges[rows, index + 1])
+@jax.custom_jvp
+def _solve(series: Array, rest: Array) -> Array:
+    """The point of [−1, 1] at which a rising series reaches `rest`, by bisection."""
+
+    def bisect(step: Array, point: Array) -> Array:
+        direction = jnp.where(_evaluate(series, point) < rest, 1, -1).astype(point.dtype)
+        return point + direction * jnp.exp2(-1 - step.astype(point.dtype))
+
+    return jax.lax.fori_loop(0, jnp.finfo(rest.dtype).nmant, bisect, jnp.zeros_like(rest))
+
+
+@_solve.defjvp
+@standard_promotion
+def _solve_derivative(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
+    """Bisection has no slope, so differentiate F(point) = rest: dF + F′ · dpoint = drest."""
+    point = _solve(*primals)
+    _, slope = jax.jvp(partial(_evaluate, primals[0]), (point,), (jnp.ones_like(point),))
+    shift = _evaluate(tangents[0], point)  # F is linear in its series
+    return point, (tangents[1] - shift) / jnp.where(slope > 0, slope, jnp.inf)
 
 
 def _evaluate(series: Array, point: Array) -> Array:

@@ -7,5 +7,6 @@ It knows circuits and arrays, and no model, so that models/ and networks/ can bo
     forward.py    the forward pass through a circuit
     canonical.py  a structured circuit as a tree, in canonical form or in the given gauge
     algebra.py    conditioning, products, overlaps, truncation and Schmidt spectra
+    restriction.py  the product with a constraint
     sweeps.py     the lowest state of an operator
 """

@@ -44,6 +44,7 @@ class Network:
 
     Attributes:
         canonical: The tree whose units are orthonormal.
+        log_norm: log Z of the circuit as it was given.
 
     Raises:
         ValueError: The tree would be too large, a weight is not finite, or ψ is zero everywhere.
@@ -62,6 +63,7 @@ class Network:
         if not self._sweep.lengths[-1].mantissa.any():
             raise ValueError("The amplitude is zero everywhere, so it defines no distribution.")
         self.canonical = self._sweep.tree
+        self.log_norm = 2 * self._sweep.lengths[-1].log().item().real
 
     @cached_property
     def given(self) -> Tree:

@@ -4,6 +4,8 @@ Every array here starts with an axis of instances, which has length 1 if all of 
 Bases stay in Python: the kernels get tables of their functions.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from jax import Array, ShapeDtypeStruct
 from squnitary._compiler.blocks import by_blocks, count_rows, rows_of, sum_by_blocks
 from squnitary._compiler.evidence import Evidence, Given, features, with_roots
 from squnitary._compiler.native.plan import plan_of
+from squnitary._compiler.numbers import times_power_of_two
 from squnitary._compiler.program import Program
 from squnitary._compiler.quadrature import grid, scaled_quadrature
 from squnitary.bases import Basis, Continuous
@@ -35,7 +38,9 @@ class Goal(IntEnum):
     GRADIENT = 1
     SLOPES = 2
     ENVIRONMENTS = 3
-    DRAWS = 4
+    CHANGE = 4
+    CLIMB = 5
+    DRAWS = 6
 
 
 class Options(NamedTuple):
@@ -77,34 +82,78 @@ def draws(
     return _forward(options, program, given, [choices, noise], [values])
 
 
+def climb(
+    options: Options, program: Program, given: Given, may_change: Array, logits: Array | None
+) -> list[Array]:
+    """As `draws`, for complete rows that climb to a local maximum. See kernels/climber.h."""
+    arguments: list[Any] = [may_change, _ABSENT if logits is None else logits]
+    values = program.circuit.num_variables, program.real_dtype
+    return _forward(options, replace(program, unitary=True), given, arguments, [values])
+
+
 def gradient(
     options: Options,
     program: Program,
     given: Given,
     exponent: Array,
-    tickets: Array,
+    tickets: Any,
     to_value: Array,
     to_log_norm: Array,
+    *,
+    by_allowed: bool = False,
 ) -> list[Array]:
-    """The cotangent of each stack."""
-    shapes = [
-        ShapeDtypeStruct((options.instances, *stack.shape[1:]), stack.dtype)
-        for stack in program.stacks
-    ]
+    """The cotangent of each stack, and then with `by_allowed` that of the soft evidence."""
+    allowed: Any = given.evidence.allowed
     rows = count_rows(given)
     size = _rows_of_a_call(program, given)
-    if rows <= size:
-        arguments = [to_value, exponent, to_log_norm, tickets]
-        return _call(options, program, given, arguments, shapes)
+
+    def shapes(rows: int) -> list[ShapeDtypeStruct]:
+        like = [(stack.shape[1:], stack.dtype) for stack in program.stacks]
+        like += [((*allowed.shape[1:3], rows), allowed.dtype)] if by_allowed else []
+        return [ShapeDtypeStruct((options.instances, *shape), dtype) for shape, dtype in like]
 
     def add_block(totals: list[Array], tile: Array) -> list[Array]:
         part, to_part, part_exponent = rows_of((given, to_value, exponent), tile)
         to_part = jnp.where(tile[None] < rows, to_part, 0)
         arguments = [to_part, part_exponent, jnp.where(tile[0] == 0, to_log_norm, 0), _ABSENT]
-        return jax.tree.map(jnp.add, totals, _call(options, program, part, arguments, shapes))
+        found = _call(options, program, part, arguments, shapes(size))
+        by_rows = [totals[-1].at[..., tile].set(found.pop(), mode="drop")] if by_allowed else []
+        return [*map(jnp.add, totals, found), *by_rows]
 
-    zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
-    return sum_by_blocks(add_block, size, rows, zeros)
+    if rows <= size:
+        arguments = [to_value, exponent, to_log_norm, tickets]
+        pulled = _call(options, program, given, arguments, shapes(rows))
+    else:
+        zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes(rows)]
+        pulled = sum_by_blocks(add_block, size, rows, zeros)
+    if by_allowed and allowed.shape[3] == 1:  # all rows share it
+        pulled[-1] = pulled[-1].sum(3, keepdims=True)
+    return pulled
+
+
+def change(
+    options: Options, program: Program, given: Given, exponent: Array, tangents: Sequence[Array]
+) -> list[Array]:
+    """Of complete rows: the tangents of the value beside `exponent`, and of log Z."""
+    rows = Given(given.evidence)
+    by_nodes = plan_of(program.circuit).nodes, program.dtype
+    without_grams = replace(program, unitary=True)  # complete rows read none
+    _, found, zero, parts = _forward(options, without_grams, rows, [], [by_nodes], tangents)
+    to_value = times_power_of_two(parts.sum(1), found - exponent)
+
+    def of_log_norm() -> Array:
+        """Z is one number, so its gradient is as cheap. One row, which counts for nothing, asks."""
+        first, first_exponent = rows_of((rows, exponent), jnp.zeros(1, jnp.int32))
+        cotangents = jnp.zeros_like(to_value[:, :1]), jnp.ones_like(zero)
+        free = replace(program, unitary=False)
+        asked = options._replace(goal=Goal.GRADIENT)
+        pulled = gradient(asked, free, first, first_exponent, _ABSENT, *cotangents)
+        products = [(a * b).real.sum((1, 2, 3)) for a, b in zip(pulled, tangents, strict=True)]
+        return sum(products, zero)
+
+    if not program.unitary or given.has_drifted is None:
+        return [to_value, zero if program.unitary else of_log_norm()]
+    return [to_value, jax.lax.cond(given.has_drifted.any(), of_log_norm, lambda: zero)]
 
 
 def _forward(
@@ -113,9 +162,13 @@ def _forward(
     given: Given,
     arguments: list[Array],
     by_row: list[tuple[int, Any]],
+    shared: Sequence[Array] = (),
 ) -> list[Array]:
-    """`by_row` has the length and the type of each result beside the root's."""
-    rows_axis = 2 if options.goal == Goal.DRAWS else 1
+    """`by_row` has the length and the type of each result beside the root's.
+
+    The further `arguments` have the rows last, and those that are `shared` have none.
+    """
+    rows_axis = 2 if options.goal in (Goal.CHANGE, Goal.CLIMB, Goal.DRAWS) else 1
 
     def call(part: Given, part_arguments: list[Array]) -> list[Array]:
         shapes = _root_shapes(options, program, part)
@@ -125,7 +178,7 @@ def _forward(
             shapes.append(ShapeDtypeStruct(shape, dtype))
         if options.goal == Goal.ROOTS:
             return _call(options, program, part, [], [*shapes, ShapeDtypeStruct((), bool)])[:-1]
-        return _call(options, program, part, part_arguments, shapes)
+        return _call(options, program, part, [*part_arguments, *shared], shapes)
 
     size = _rows_of_a_call(program, given)
     if count_rows(given) <= size:
@@ -170,28 +223,21 @@ def _call(
     for basis, variables in plan.tables.items():
         table = _table(basis, np.array(variables), evidence, np.dtype(program.dtype), has_grid)
         arrays += table if has_grid else [*table[:2], None, None, None, None]
-    arrays = [_ABSENT if array is None else array for array in arrays]
+    arrays = [_ABSENT if array is None else array for array in [*arrays, given.has_drifted]]
     counts = [options.goal, options.instances, count_rows(given), options.components]
-
-    def call(unitary: bool) -> list[Array]:
-        answers = jax.ffi.ffi_call("squnitary_sweep", results)(
-            *program.stacks,
-            *arrays,
-            *arguments,
-            plan=plan.numbers,
-            counts=np.array(counts, np.int64),
-            unitary=unitary,
-            to_observed=options.to_observed,
-            clip=np.float64(options.clip or 0),
-            panel_nodes=PANEL_NODES,
-            panel_weights=PANEL_WEIGHTS,
-        )
-        return list(answers)
-
-    if given.has_drifted is None:
-        return call(program.unitary)
-    # Here, below the rules for derivatives, a choice keeps no copy of the weights.
-    return jax.lax.cond(given.has_drifted.any(), lambda: call(False), lambda: call(True))
+    answers = jax.ffi.ffi_call("squnitary_sweep", results)(
+        *program.stacks,
+        *arrays,
+        *arguments,
+        plan=plan.numbers,
+        counts=np.array(counts, np.int64),
+        unitary=program.unitary,
+        to_observed=options.to_observed,
+        clip=np.float64(options.clip or 0),
+        panel_nodes=PANEL_NODES,
+        panel_weights=PANEL_WEIGHTS,
+    )
+    return list(answers)
 
 
 def _integers(places: Array | None) -> Array | None:

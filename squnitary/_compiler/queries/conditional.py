@@ -1,6 +1,7 @@
 """The distribution of one variable in each row: its masses, moments and quantiles.
 
-All come from its log density, which is read at a quadrature's nodes or at given values.
+All come from its log density, which is read at a quadrature's nodes or at given values. A mean, and
+the mass of a panel, are linear in the variable's environment, so they usually need no such reading.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,13 +22,14 @@ from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.evidence import Evidence, features, is_state, square_roots, transformed
 from squnitary._compiler.lower.nodes import is_one_hot
 from squnitary._compiler.numbers import exponent_of, log_mass, log_sum, times_power_of_two
-from squnitary._compiler.quadrature import Grid, cumulative, grid, quantile
+from squnitary._compiler.quadrature import Grid, Panels, grid, quantile
 from squnitary._compiler.queries.components import Components
 from squnitary._compiler.queries.likelihood import log_marginal
-from squnitary._compiler.queries.posterior import GroupPosterior
+from squnitary._compiler.queries.posterior import GroupPosterior, on_one_scale, packed_products
 from squnitary._compiler.queries.request import Request, log_weights
-from squnitary._jax import Tree, standard_promotion
+from squnitary._jax import Tree
 from squnitary.bases import Basis, Continuous
+from squnitary.bases.base import PANEL_NODES, panel_rule
 
 _BLOCK_SIZE = 1 << 20  # numbers in the largest array of a block
 
@@ -73,6 +76,30 @@ class FromEnvironments(eqx.Module):
             masses = log_mass(form.real + form.imag, exponent + basis_exponent)
             logs.append(masses + group.log_scales[..., None])
         return log_sum(jnp.concatenate(logs, 1).swapaxes(0, 1))
+
+    def integrals(self, per_row: list[GroupPosterior], factors: np.ndarray) -> Array:
+        """Σ factors · density over the nodes of each panel of a continuous basis.
+
+        The density is Σ G · (Re + Im)(f f†), so such a sum is G times a table that all rows share.
+
+        Args:
+            per_row: as for the density.
+            factors: (sums, nodes in a sum), for all the quadrature's nodes in order.
+
+        Returns:
+            (rows, sums).
+        """
+        functions = self.basis.functions(self.basis.quadrature()[0]).T
+        total = 0
+        for widths, weight, group in zip(self.widths, self.weights, per_row, strict=True):
+            weight, row_exponents = inputs.unit_rows(weight)
+            values = _planar.matmul(weight, jnp.asarray(functions, weight.dtype))
+            products = packed_products(values).reshape(-1, *factors.shape)
+            table = (products * factors.astype(products.dtype)).sum(2)
+            environment = inputs.block_diagonal(group.environments, widths)
+            plain = on_one_scale(environment, group.exponents + row_exponents, group.log_scales)
+            total += _planar.matmul(plain, table)
+        return jnp.asarray(total)
 
     def _units_at(self, weight: Array, root: Array | None, at: Array) -> tuple[Array, Array | int]:
         """E φ as (rows, components, points, units), and an exponent (rows, 1, points)."""
@@ -140,6 +167,7 @@ class Block:
     basis: Basis
     known: Known
     unweighted_density: Callable[[Array], Array]
+    integrals: Callable[[np.ndarray], Array] | None  # as in `FromEnvironments`, if that serves
 
     @cached_property
     def points(self) -> Grid:
@@ -162,6 +190,12 @@ class Block:
         return self._unless_observed(self.missing_masses, is_value / count)
 
     def mean(self) -> Array:
+        if self.integrals is not None:
+            nodes, weights = self.basis.quadrature()
+            centre = np.median(nodes)  # so that no large terms cancel
+            moment = self.integrals(((nodes - centre) * weights)[None])
+            total = self._unless_observed(self.integrals(weights[None]), 1)
+            return self._unless_observed(float(centre) + moment / total)[:, 0]
         return self._unless_observed((self.masses() * self.nodes()).sum(1, keepdims=True))[:, 0]
 
     def variance(self) -> Array:
@@ -177,15 +211,39 @@ class Block:
         return jnp.where(jnp.isnan(values), jnp.nan, logs)
 
     def cdf(self, values: Array) -> Array:
-        below = jnp.clip(self._at_columns(cumulative, values), 0, 1)
-        below = self._unless_observed(below, values >= self.known.values[:, None])
+        if isinstance(self.basis, Continuous):
+            below = jax.vmap(self._panels().cumulative, 1, 1)(values)
+        else:
+            is_below = values[:, :, None] >= self.points.nodes[:, None]
+            below = jnp.where(is_below, self.missing_masses[:, None], 0).sum(2)
+        below = self._unless_observed(jnp.clip(below, 0, 1), values >= self.known.values[:, None])
         return jnp.where(jnp.isnan(values), jnp.nan, below)
 
     def quantile(self, levels: Array) -> Array:
-        is_defined = (levels >= 0) & (levels <= 1) & ~jnp.isnan(self.masses()[:, :1])
-        invert = _invert if isinstance(self.basis, Continuous) else quantile
-        values = self._unless_observed(self._at_columns(invert, levels))
-        return jnp.where(is_defined, values, jnp.nan)
+        if isinstance(self.basis, Continuous):
+            panels = self._panels()
+            masses, invert = panels.masses, panels.quantile
+        else:
+            masses = self.missing_masses.T
+            invert = partial(quantile, self.points, masses)
+        values = jnp.where(jnp.isnan(masses[0, :, None]), jnp.nan, jax.vmap(invert, 1, 1)(levels))
+        return jnp.where((levels >= 0) & (levels <= 1), self._unless_observed(values), jnp.nan)
+
+    def _panels(self) -> Panels:
+        edges = self.points.edges
+        assert edges is not None
+        if self.integrals is None:
+            return Panels.of_nodes(edges, self.missing_masses.T)
+        masses = self.integrals(self.basis.quadrature()[1].reshape(edges.shape[1] - 1, -1))
+        masses = jnp.maximum(masses, 0)
+        total = self._unless_observed(masses.sum(1, keepdims=True), 1)
+
+        def within(index: Array) -> Array:
+            nodes, weights = panel_rule(panels.ends(index))
+            return jnp.exp(self.unweighted_density(nodes)) * weights / total
+
+        panels = Panels(edges, (masses / total).T, within)
+        return panels
 
     def _log_density(self, values: Array) -> Array:
         logs = self.unweighted_density(values)
@@ -199,9 +257,6 @@ class Block:
         values = self.known.values[:, None]
         if_observed = values if if_observed is None else if_observed
         return jnp.where(jnp.isnan(values), if_missing, if_observed)
-
-    def _at_columns(self, function: Callable[[Grid, Array, Array], Array], values: Array) -> Array:
-        return jax.vmap(partial(function, self.points, self.missing_masses.T), 1, 1)(values)
 
 
 Density = FromEnvironments | FromMarginals
@@ -221,24 +276,16 @@ def answer(density: Density, rows: VariableRows, method: Callable[..., Array]) -
         root = None
         if known.operator is not None:
             root = square_roots(_planar.join(known.operator)[:, : basis.size, : basis.size])
-        return method(Block(basis, known, partial(density, per_row, root)), *arguments)
+        integrals = partial(density.integrals, per_row) if is_linear else None  # pyright: ignore
+        return method(Block(basis, known, partial(density, per_row, root), integrals), *arguments)
 
-    points = len(basis.quadrature()[0]) + sum(argument.shape[1] for argument in rows[2])
-    size = max(_BLOCK_SIZE // (points * density.point_size), 8)
+    # With bounds or an operator each row has a table of its own, whose mass may lie far in a tail.
+    has_one_table = rows[0].lower is None and rows[0].operator is None
+    is_linear = isinstance(basis, Continuous) and isinstance(density, FromEnvironments)
+    is_linear &= has_one_table
+    points = len(basis.quadrature()[0])
+    values = sum(argument.shape[1] for argument in rows[2])
+    if is_linear and method in (Block.mean, Block.cdf, Block.quantile):
+        points = len(PANEL_NODES) * values + basis.size  # an environment takes as much as those
+    size = max(_BLOCK_SIZE // ((points + values) * density.point_size), 8)
     return by_blocks(block, size, rows, axis=0, interleaved=False)
-
-
-@jax.custom_jvp
-def _invert(points: Grid, masses: Array, level: Array) -> Array:
-    return quantile(points, masses, level)
-
-
-@_invert.defjvp
-@standard_promotion
-def _invert_derivative(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
-    """Bisection has no slope, so differentiate F(value) = level: dF + density · dvalue = dlevel."""
-    points, masses, _ = primals
-    value = _invert(*primals)
-    _, shift = jax.jvp(partial(cumulative, value=value), (points, masses), tangents[:2])
-    _, density = jax.jvp(partial(cumulative, points, masses), (value,), (jnp.ones_like(value),))
-    return value, (tangents[2] - shift) / jnp.where(density > 0, density, jnp.inf)

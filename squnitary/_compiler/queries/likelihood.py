@@ -11,7 +11,7 @@ from jax import Array
 
 from squnitary._compiler import backend
 from squnitary._compiler.evidence import Given, nothing_given
-from squnitary._compiler.numbers import Scaled, log_mass, log_square, log_sum
+from squnitary._compiler.numbers import Scaled, log_mass, log_ratio, log_square, log_sum
 from squnitary._compiler.program import Program
 from squnitary._compiler.queries.components import Components
 from squnitary._compiler.queries.drift import normalised
@@ -26,7 +26,7 @@ def log_prob(components: Components, request: Request, clip: float | None = None
 
     def of_component(program: Program) -> Array:
         root = backend.roots(program, given, complete=True, clip=clip)
-        return log_square(root.value, root.exponent) - root.log_norm
+        return log_ratio(log_square(root.value, root.exponent), root.log_norm)
 
     return jnp.where(is_valid, components.log_mix(of_component), jnp.nan)
 
@@ -76,7 +76,7 @@ def log_norm(components: Components) -> Array:
 def log_marginal_of(program: Program, given: Given) -> Array:
     """(rows,): of one component."""
     root = backend.roots(program, given, complete=False)
-    return log_mass(root.value, root.exponent) - root.log_norm
+    return log_ratio(log_mass(root.value, root.exponent), root.log_norm)
 
 
 def log_norm_of(program: Program) -> Array:

@@ -3,29 +3,38 @@
 One sweep up and one down give p as a function of each variable alone, and so each variable's best
 value. A round tries the changes that gain most, all at once. If they spoil each other, the next
 round tries half as many, and a single change always gains.
+
+That suits any model and any device. For one tree over discrete variables a CPU has a kernel, which
+changes one variable after another within a single walk, and so needs far fewer passes.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from squnitary import _planar
 from squnitary._compiler import backend, inputs
 from squnitary._compiler.blocks import by_blocks
 from squnitary._compiler.evidence import Evidence, Given, features
 from squnitary._compiler.lower.nodes import is_one_hot
+from squnitary._compiler.native import sweeps
+from squnitary._compiler.native.plan import has_kernels
+from squnitary._compiler.native.sweeps import Goal, Options
 from squnitary._compiler.numbers import log_mass, log_square, log_sum
-from squnitary._compiler.program import Slopes
+from squnitary._compiler.primitive import Operation
+from squnitary._compiler.program import BackEnd, Slopes
 from squnitary._compiler.queries.components import Components, Group
 from squnitary._compiler.queries.likelihood import relative_log_norm
-from squnitary._jax import varying_like
-from squnitary.bases import Basis, Continuous
+from squnitary._jax import Tree, varying_like
+from squnitary.bases import Basis, Categorical, Continuous, Cosine
+from squnitary.circuit.properties import witnesses
 
 # Gains in nats below these are rounding.
 _NEGLIGIBLE = {"float32": 1e-4, "float64": 1e-9}
@@ -50,22 +59,59 @@ class _Point(NamedTuple):
 
 
 @jax.jit
-def ascend(components: Components, rows: tuple[Array, Array]) -> Pair:
+def ascend(components: Components, rows: tuple[Array, Array, Array | None]) -> Pair:
     """From complete rows and a mask of what may change: the rows climbed, and their log mass.
+
+    The third array is None, or logits (rows, variables, most states) that add to the logarithm.
 
     Only the components' Z depend on whether they are unitary. This has no branch for drift,
     so programs that may have drifted must come as free ones.
     """
-    components, (start, is_free) = jax.lax.stop_gradient((components, rows))
-    stacks = [stack for circuit in components.circuits for stack in inputs.input_stacks(circuit)]
-    size = components.count * sum(len(stack.variables) * sum(stack.widths) for stack in stacks)
-    block = int(np.clip(1 << (_BLOCK_SIZE // size).bit_length(), *_BLOCK_ROWS))
-    arguments = start.astype(components.real_dtype).T, is_free.T
-    x, logs = by_blocks(lambda part: _ascend(components, *part), block, arguments)
+    components, (start, is_free, logits) = jax.lax.stop_gradient((components, rows))
+    by_state = None if logits is None else jnp.moveaxis(logits, 0, 2).astype(components.real_dtype)
+    x, logs = _Ascent()(components, start.astype(components.real_dtype).T, is_free.T, by_state)
     return jnp.where(is_free, x, start), logs
 
 
-def _ascend(components: Components, start: Array, is_free: Array) -> Pair:
+@dataclass(frozen=True)
+class _Ascent(Operation):
+    """Of the components, and the start, the mask and the logits with their rows last."""
+
+    def shapes(self, _: Components, start: Array, *__: Tree) -> list[ShapeDtypeStruct]:
+        return [
+            ShapeDtypeStruct(shape, start.dtype) for shape in (start.shape[::-1], start.shape[1:])
+        ]
+
+    def portable(self, back_end: BackEnd, components: Components, *by_row: Tree) -> Pair:
+        stacks = [
+            stack for circuit in components.circuits for stack in inputs.input_stacks(circuit)
+        ]
+        size = components.count * sum(len(stack.variables) * sum(stack.widths) for stack in stacks)
+        block = int(np.clip(1 << (_BLOCK_SIZE // size).bit_length(), *_BLOCK_ROWS))
+        return by_blocks(lambda part: _ascend(components, *part), block, by_row)
+
+    def can_be_native(self, components: Components, *_: Tree) -> bool:
+        [circuit, *__] = components.circuits
+        is_tree = max(map(len, circuit.input_layers)) == 1 and not witnesses(circuit)
+        is_plain = {type(basis) for basis in circuit.bases} <= {Categorical, Cosine}
+        return (
+            components.log_shares.shape[-1] == 1 and is_tree and is_plain and has_kernels(circuit)
+        )
+
+    def native(self, instances: int, components: Components, start: Array, *others: Tree) -> Pair:
+        arguments = components.groups[0].program, Given(Evidence(start)), *others
+        value, exponent, _, x = sweeps.climb(Options(Goal.CLIMB, instances), *arguments)
+        return x.mT, log_square(value, exponent) + _sum_of(others[1], x)
+
+
+def _sum_of(logits: Array | None, x: Array) -> Array | int:
+    """(…, rows), of logits (…, variables, states, rows) at the values x (…, variables, rows)."""
+    if logits is None:
+        return 0
+    return jnp.take_along_axis(logits, x[..., None, :].astype(int), -2, mode="clip").sum((-3, -2))
+
+
+def _ascend(components: Components, start: Array, is_free: Array, logits: Array | None) -> Pair:
     variables, rows = start.shape
     negligible = _NEGLIGIBLE[start.dtype.name]
     is_free &= ~jnp.isnan(start).any(0)  # a bad or impossible row has no start
@@ -86,7 +132,8 @@ def _ascend(components: Components, start: Array, is_free: Array) -> Pair:
         ranks = jnp.argsort(jnp.argsort(-gains(point), axis=0), axis=0)
         changes = (gains(point) > 0) & (ranks < most_changes)
         count = changes.sum(0, dtype=jnp.int32)
-        proposal = _evaluate(components, logs, jnp.where(changes, point.best, point.x))
+        x = jnp.where(changes, point.best, point.x)
+        proposal = _evaluate(components, logs, x, is_free.any(1), logits)
         # A single change is trusted, since its gain is known more exactly than the total.
         is_accepted = (count <= 1) | (proposal.log_mass > point.log_mass)
         point = jax.tree.map(lambda new, old: jnp.where(is_accepted, new, old), proposal, point)
@@ -100,7 +147,10 @@ def _ascend(components: Components, start: Array, is_free: Array) -> Pair:
     return point.x.T, point.log_mass
 
 
-def _evaluate(components: Components, logs: list[Array], x: Array) -> _Point:
+def _evaluate(
+    components: Components, logs: list[Array], x: Array, is_free: Array, logits: Array | None
+) -> _Point:
+    """`is_free` (variables,) says which may change in any row."""
     groups = components.groups
     slopes = [g.map(lambda program: backend.slopes(program, Given(Evidence(x)))) for g in groups]
 
@@ -108,16 +158,22 @@ def _evaluate(components: Components, logs: list[Array], x: Array) -> _Point:
         parts = map(_coefficients, groups, slopes, logs, stacks, places[1:])
         basis = stacks[0].basis
         log_density = partial(_log_density, basis, *map(jnp.concatenate, zip(*parts, strict=True)))
-        return _best_value(basis, log_density, x[places[0]])
+        added = 0 if logits is None else logits[places[0], : len(basis.quadrature()[0])].T
+        return _best_value(basis, lambda at: log_density(at) + added, x[places[0]])
+
+    def improve_if_free(stacks: Stacks, places: Array) -> Pair:
+        own = x[places[0]]
+        if_free = partial(improve, stacks, places)
+        return jax.lax.cond(is_free[places[0]], if_free, lambda: (own, jnp.zeros_like(own)))
 
     best = x
     gain = jnp.zeros_like(x)
     for stacks, places in _variables_by_stacks(components).items():
-        values, gains = jax.lax.map(partial(improve, stacks), places)
+        values, gains = jax.lax.map(partial(improve_if_free, stacks), places)
         best = best.at[places[:, 0]].set(values)
         gain = gain.at[places[:, 0]].set(gains)
     terms = [log + log_square(s.value, s.exponent) for log, s in zip(logs, slopes, strict=True)]
-    return _Point(x, log_sum(jnp.concatenate(terms)), best, gain)
+    return _Point(x, log_sum(jnp.concatenate(terms)) + _sum_of(logits, x), best, gain)
 
 
 def _coefficients(

@@ -90,6 +90,23 @@ def all_probs(components: Components, rows: PosteriorRows) -> Array:
     return jnp.where(is_missing, probs, rows.values[..., None] == states)
 
 
+def on_one_scale(environments: Array, exponents: Array, log_scales: Array) -> Array:
+    """One variable's fields of `GroupPosterior` as plain numbers, (rows, components · units²).
+
+    Its input layers' weights must have rows near 1, with their own exponents among these.
+    """
+    factors, exponent = inputs.on_one_scale(inputs.diagonal_sizes(environments), exponents)
+    scales = jnp.exp(log_mass(jnp.ones_like(log_scales), exponent) + log_scales)
+    environments *= factors[..., None] * (factors * scales[..., None])[..., None, :]
+    return jax.lax.collapse(environments, 1)
+
+
+def packed_products(values: Array) -> Array:
+    """(Re + Im)(f f†) as (components · units², points), from f (components, units, points)."""
+    products = values[:, :, None] * values[:, None].conj()
+    return (products.real + products.imag).reshape(-1, values.shape[2])
+
+
 def _rows_first(array: Array) -> Array:
     """From (components, rows, …) to (rows, components · …)."""
     if len(array) == 1 and array.ndim == 3:
@@ -104,13 +121,8 @@ def _masses(group: Group, rows: GroupPosterior, states: int) -> tuple[Array, Arr
 
     def of_variable(table: Array, environments: Array, exponents: Array) -> tuple[Array, Array]:
         table, unit_exponents = inputs.unit_rows(table)
-        sizes = inputs.diagonal_sizes(environments)
-        factors, exponent = inputs.on_one_scale(sizes, exponents + unit_exponents)
-        scales = jnp.exp(log_mass(jnp.ones_like(rows.log_scales), exponent) + rows.log_scales)
-        environments *= factors[..., None] * (factors * scales[..., None])[..., None, :]
-        environments = jax.lax.collapse(environments, 1)
-        products = table[:, :, None] * table[:, None].conj()
-        products = (products.real + products.imag).reshape(-1, states)
+        environments = on_one_scale(environments, exponents + unit_exponents, rows.log_scales)
+        products = packed_products(table)
         masses = _planar.matmul(environments, products)
         return masses, _planar.matmul(environments, products.sum(1, keepdims=True))
 

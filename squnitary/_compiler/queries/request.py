@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from squnitary import _planar
 from squnitary._compiler.evidence import Evidence, Given
 from squnitary._compiler.numbers import Array, log_mass, namespace
 from squnitary._compiler.queries.components import Components
@@ -209,5 +210,7 @@ def forks(circuit: Circuit) -> Forks:
 
 
 def _meets(mask: Array, sets: np.ndarray) -> Array:
-    """For each row and set, whether the mask holds a member. Any rounding keeps a count above 0."""
-    return mask.astype(np.float32) @ sets.astype(np.float32) > 0
+    """For each row and set, whether the mask holds a member."""
+    xp = namespace(mask)
+    product = np.matmul if xp is np else _planar.matmul
+    return product(mask.astype(np.float32), xp.asarray(sets, np.float32)) > 0

@@ -1,9 +1,11 @@
 // The arrays of a call, whatever their type. Their shapes are checked before any kernel runs.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -86,6 +88,14 @@ struct Array {
         as<double>()[position * parts() + part] = value;
       }
     }
+  }
+
+  // The same, with the type's largest number in place of a larger one. A weight of zero may have
+  // any gradient, and an infinite one would spoil every sum that it enters.
+  void write_finite(Size position, double real, double imaginary = 0) const {
+    const double largest = type == Type::kFloat ? std::numeric_limits<float>::max()
+                                                : std::numeric_limits<double>::max();
+    write(position, std::clamp(real, -largest, largest), std::clamp(imaginary, -largest, largest));
   }
 
   void clear(Size position, Size count) const {

@@ -154,9 +154,15 @@ Call::Call(Options options, Plan circuit, std::vector<Array> argument_list,
   require(instances > 0 && rows > 0 && components > 0, "the call is empty");
   read_stacks(arguments, *this);
   read_evidence(arguments, *this);
-  require(
-      goal == Goal::kRoots || goal == Goal::kGradient || is_complete() == (goal == Goal::kSlopes),
-      "slopes need complete rows, and environments and draws need a mask");
+  const Array has_drifted =
+      arguments.take_if_given("has_drifted", Kind::kBool, {shared(instances), 1});
+  for (Size place = 0; has_drifted.is_given() && place < has_drifted.size(); ++place) {
+    is_unitary &= has_drifted.as<std::uint8_t>()[place] == 0;  // all instances take one way
+  }
+  const bool needs_complete_rows =
+      goal == Goal::kSlopes || goal == Goal::kChange || goal == Goal::kClimb;
+  require(goal == Goal::kRoots || goal == Goal::kGradient || is_complete() == needs_complete_rows,
+          "slopes, changes and climbs need complete rows, and environments and draws need a mask");
   if (goal == Goal::kGradient) {
     value = arguments.take("the cotangent", Kind::kNumber, {shared(instances), rows});
     exponent = arguments.take("the exponent", Kind::kInteger, {shared(instances), rows});
@@ -166,6 +172,11 @@ Call::Call(Options options, Plan circuit, std::vector<Array> argument_list,
       gradients.push_back(results.take_like(
           "a gradient", stack, {instances, stack.shape[1], stack.shape[2], stack.shape[3]}));
     }
+    if (results.has_more()) {
+      const std::vector<Size>& shape = evidence.allowed.shape;
+      require(evidence.allowed.is_given(), "a gradient by soft evidence needs some");
+      by_allowed = results.take("a gradient", Kind::kReal, {instances, shape[1], shape[2], rows});
+    }
     return;
   }
   value = results.take("the value", Kind::kNumber, {instances, rows});
@@ -173,6 +184,24 @@ Call::Call(Options options, Plan circuit, std::vector<Array> argument_list,
   log_norm = results.take("log Z", Kind::kReal, {instances});
   if (goal == Goal::kRoots) {
     tickets = results.take_if_given("tickets", Kind::kInteger, {instances, 2});
+  } else if (goal == Goal::kChange) {
+    for (const Array& stack : stacks) {
+      tangents.push_back(arguments.take_like(
+          "a tangent", stack, {shared(instances), stack.shape[1], stack.shape[2], stack.shape[3]}));
+    }
+    by_input = results.take("the change", Kind::kNumber, {instances, plan.root() + 1, rows});
+  } else if (goal == Goal::kClimb) {
+    const auto variables = static_cast<Size>(plan.variables.size());
+    may_change =
+        arguments.take("may_change", Kind::kBool, {shared(instances), variables, shared(rows)});
+    logits = arguments.take_if_given("logits", Kind::kReal,
+                                     {shared(instances), variables, kAnyLength, shared(rows)});
+    drawn = results.take("the rows", Kind::kReal, {instances, variables, rows});
+    require(plan.is_tree && !plan.has_forks, "a climb needs a tree");
+    for (const Variable& variable : plan.variables) {
+      require(variable.states > 0 && (!logits.is_given() || variable.states <= logits.shape[2]),
+              "a climb needs discrete variables, and a logit for each state");
+    }
   } else if (goal == Goal::kDraws) {
     choices = arguments.take("choices", Kind::kInteger, {shared(instances), rows});
     noise = arguments.take("noise", Kind::kReal, {shared(instances), kAnyLength, rows});
@@ -205,6 +234,41 @@ LandingCall::LandingCall(std::vector<Array> argument_list, std::vector<Array> re
   new_momentum = results.take_like("the momentum", real, planes);
   new_squares = results.take("squares", Kind::kReal, {count});
   distance = results.take("the distance", Kind::kReal, {count});
+}
+
+SequenceCall::SequenceCall(double clip, std::vector<Array> argument_list,
+                           std::vector<Array> result_list)
+    : clip(clip) {
+  Arrays arguments(std::move(argument_list));
+  Arrays results(std::move(result_list));
+  matrices = arguments.take("the matrices", Kind::kNumber, {kAnyLength, kAnyLength, kAnyLength});
+  require(matrices.shape[2] == width(), "the matrices must be square");
+  gram = arguments.take_if_given("the Gram matrix", Kind::kNumber, {width(), width()});
+  symbols = arguments.take("the symbols", Kind::kReal, {kAnyLength, kAnyLength});
+  const Size rows = symbols.shape[1];
+  lengths = arguments.take("the lengths", Kind::kInteger, {rows});
+  for (Size row = 0; row < rows; ++row) {
+    require(0 <= length_of(row) && length_of(row) <= symbols.shape[0], "a length is out of range");
+  }
+  start = arguments.take("the start", Kind::kNumber, {width(), shared(rows)});
+  start_exponents = arguments.take("exponents", Kind::kInteger, {width(), shared(rows)});
+  end = results.take("the end", Kind::kNumber, {width(), rows});
+  if (arguments.has_more()) {
+    logs = arguments.take("the cotangent", Kind::kReal, {shared(rows)});
+    by_weights = results.take_like("the gradient", matrices, {states() + 1, width(), width()});
+  } else {
+    end_exponents = results.take("exponents", Kind::kInteger, {width(), rows});
+    logs = results.take("the logarithms", Kind::kReal, {rows});
+  }
+}
+
+bool SequenceCall::has_gap(Size row) const {
+  for (Size position = 0; position < length_of(row); ++position) {
+    if (symbol(position, row) == kNone) {
+      return true;
+    }
+  }
+  return false;
 }
 
 ProbeCall::ProbeCall(std::vector<Array> argument_list, std::vector<Array> result_list) {

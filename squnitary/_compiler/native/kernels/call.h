@@ -13,7 +13,15 @@
 namespace squnitary {
 
 // In the order of `Goal` in native/sweeps.py.
-enum class Goal : std::uint8_t { kRoots, kGradient, kSlopes, kEnvironments, kDraws };
+enum class Goal : std::uint8_t {
+  kRoots,
+  kGradient,
+  kSlopes,
+  kEnvironments,
+  kChange,
+  kClimb,
+  kDraws
+};
 
 // The functions of one basis. `entries` are the variables that have it.
 struct Table {
@@ -64,11 +72,15 @@ struct Call : Options {
 
   Array tickets;  // (2): the halves of one for what is saved, if the roots are to have a gradient
   std::vector<Array> gradients;
-  Array by_input;        // (rows, units or squares): slopes or environments
+  Array by_allowed;  // the gradient by `Evidence::allowed` in each row, if that is wanted
+  std::vector<Array> tangents;  // of the stacks, for a change
+  Array by_input;  // (rows, units or squares): slopes or environments. (nodes, rows): a change
   Array unit_exponents;  // (rows, units)
   Array choices;         // (rows)
   Array noise;           // (numbers, rows)
-  Array drawn;           // (variables, rows)
+  Array may_change;      // (variables, rows), in a climb
+  Array logits;  // (variables, states, rows), which add to what a climb maximises; or not given
+  Array drawn;   // (variables, rows)
 
   // Throws unless the arrays fit the plan and each other.
   Call(Options options, Plan circuit, std::vector<Array> arguments, std::vector<Array> results);
@@ -107,17 +119,50 @@ struct ProbeCall {
   ProbeCall(std::vector<Array> arguments, std::vector<Array> results);
 };
 
+// Sequences that a tied chain reads; see sequences.h. There is no axis of instances.
+struct SequenceCall {
+  Array matrices;         // (states, width, width)
+  Array gram;             // (width, width): Σ AA†. Not given if it counts as I
+  Array start;            // (width, rows)
+  Array start_exponents;  // (width, rows)
+  Array symbols;          // (length, rows). NaN is a gap
+  Array lengths;          // (rows)
+  double clip;            // 0 for none
+
+  Array logs;  // (rows): a result, or for a gradient its cotangent
+  Array end;   // as `start`: the last vectors, or for a gradient the conjugate cotangent of `start`
+  Array end_exponents;
+  Array by_weights;  // (states + 1, width, width): the conjugate cotangents of matrices and gram
+
+  SequenceCall(double clip, std::vector<Array> arguments, std::vector<Array> results);
+
+  [[nodiscard]] Size states() const { return matrices.shape[0]; }
+  [[nodiscard]] Size width() const { return matrices.shape[1]; }
+  [[nodiscard]] bool is_gradient() const { return by_weights.is_given(); }
+  [[nodiscard]] Size length_of(Size row) const { return lengths.as<std::int32_t>()[row]; }
+  [[nodiscard]] bool has_gap(Size row) const;
+
+  // A state, or kNone for a gap. Traced data is unchecked, so anything else counts as a gap too.
+  [[nodiscard]] Size symbol(Size position, Size row) const {
+    const double value = symbols.read(symbols.at(position, row));
+    return value >= 0 && value < static_cast<double>(states()) ? static_cast<Size>(value) : kNone;
+  }
+};
+
 // The kernels for one type of number. kernels.cc is compiled once for each.
 struct Kernels {
   // False if a number left the type's range, so that the job must run again in a wider type.
   bool (*run)(const Call&, const Job&, const Threads&, Saved&);
   void (*land)(const LandingCall&, Size matrix);
   std::array<double, 3> (*probe)(const Array& coefficients, const Array& stack, Size position);
+  // False as for `run`. Otherwise it has added the rows' part of `by_weights` to `sums`.
+  bool (*read)(const SequenceCall&, const std::vector<Size>& rows, std::vector<double>& sums);
   const char* (*self_test)();  // null, or what is wrong
 };
 
 void run(const Call& call, const Threads& threads);
 void run(const LandingCall& call, const Threads& threads);
 void run(const ProbeCall& call, const Threads& threads);
+void run(const SequenceCall& call, const Threads& threads);
 
 }  // namespace squnitary

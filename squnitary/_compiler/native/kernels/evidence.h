@@ -132,7 +132,9 @@ inline bool has_shared_grid(const Block& block, Size variable) {
 }
 
 // A continuous grid comes with its bounds. A discrete one gets them here, and its soft evidence.
-inline void restrict_states(const Block& block, Size variable, Size row, Grid& grid) {
+// Without `with_mantissas` each state gets the derivative of its weight by its entry of `allowed`.
+inline void restrict_states(const Block& block, Size variable, Size row, Grid& grid,
+                            bool with_mantissas = true) {
   if (block.call.plan.variables[variable].states <= 0) {
     return;
   }
@@ -155,7 +157,7 @@ inline void restrict_states(const Block& block, Size variable, Size row, Grid& g
   const Size states = std::min(grid.points, allowed.shape[2]);
   const Size first = allowed.at(instance, entry, 0, block.rows[row]);
   const Size stride = allowed.shape[3];
-  for (Size state = 0; state < states; ++state) {
+  for (Size state = 0; with_mantissas && state < states; ++state) {
     grid.weights[state] *= static_cast<Real>(allowed.read(first + state * stride));
   }
   if (evidence.allowed_exponents.is_given()) {

@@ -123,6 +123,12 @@ ffi::Error probe(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remain
       [&] { run(ProbeCall(arrays_of(arguments), arrays_of(results)), threads_of(pool)); });
 }
 
+ffi::Error sequences(ffi::ThreadPool pool, double clip, ffi::RemainingArgs arguments,
+                     ffi::RemainingRets results) {
+  return guarded(
+      [&] { run(SequenceCall(clip, arrays_of(arguments), arrays_of(results)), threads_of(pool)); });
+}
+
 }  // namespace
 }  // namespace squnitary
 
@@ -148,5 +154,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     squnitary_probe, squnitary::probe,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    squnitary_sequences, squnitary::sequences,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<double>("clip").RemainingArgs().RemainingRets());
 
 #pragma GCC visibility pop

@@ -87,6 +87,26 @@ class Integrand {
     }
   }
 
+  // R is linear in each state's weight, with the coefficient f f†. So the derivative by that weight
+  // is fᵀ G f̄, which is half of that form of `cotangent`, 2G.
+  void add_evidence_gradient(const Batch<Real>& cotangent, Size row) const {
+    const Array& sums = block_.call.by_allowed;
+    const Size entry = entry_of(block_, block_.call.evidence.allowed_at, node_.variable);
+    Grid slopes = whole_grid(block_, node_.variable, row);
+    restrict_states(block_, node_.variable, row, slopes, false);
+    const Buffer<Scalar> pulled =
+        applied(planes_of(cotangent, node_.width).transposed(), values_, 1, points_);
+    for (Size state = 0; state < std::min(points_, sums.shape[2]); ++state) {
+      Scalar form{};
+      for (Size place = state; place < pulled.size(); place += points_) {
+        form = add_product(form, values_[place], conjugate(pulled[place]));
+      }
+      const Size position = sums.at(block_.job.instance, entry, state, block_.rows[row]);
+      const auto slope = static_cast<double>(form.re * slopes.weights[state] * Real(0.5));
+      sums.write_finite(position, sums.read(position) + slope);
+    }
+  }
+
  private:
   void evaluate_on_grid(Size row, bool is_first) {
     grid_ = whole_grid(block_, node_.variable, row);
@@ -155,8 +175,12 @@ inline void add_integral_gradient(Block& block, Size index, const std::vector<Si
     const Real factor = power_of_two(2 * (integrand.exponent() - value.exponents[row]));
     harmless(FE_UNDERFLOW, [&] {
       const Real weight = Real(2) * factor * lanes_of(block.row_weights.data())[row];
-      integrand.add_gradient(unpack<Real>({value.matrix_cotangents.of(row)}, node.width, weight),
-                             gradient);
+      const auto cotangent = unpack<Real>({value.matrix_cotangents.of(row)}, node.width, weight);
+      integrand.add_gradient(cotangent, gradient);
+      if (is_soft && block.call.by_allowed.is_given() && block.holes == Holes::kByEvidence &&
+          !has_operator(block, node.variable)) {
+        integrand.add_evidence_gradient(cotangent, row);
+      }
     });
   }
 }

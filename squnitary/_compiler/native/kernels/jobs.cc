@@ -7,6 +7,7 @@
 #include <array>
 #include <cfenv>
 #include <numeric>
+#include <utility>
 
 #include "call.h"
 #include "memory.h"
@@ -118,11 +119,52 @@ void prepare_results(const Call& call) {
   call.log_norm.clear(0, call.instances);
   prefer_huge_pages(call.by_input);
   prefer_huge_pages(call.unit_exponents);
+  if (call.goal == Goal::kChange) {  // a node with no weight has none
+    call.by_input.clear(0, call.by_input.size());
+  }
   if (call.goal == Goal::kDraws) {
     for (const Array* result : {&call.value, &call.exponent, &call.drawn}) {
       result->clear(0, result->size());
     }
   }
+}
+
+// In this precision or a wider one, as `run_job` does.
+void read_rows(const SequenceCall& call, const std::vector<Size>& rows, Precision precision,
+               std::vector<double>& sums) {
+  if (rows.empty() || kernels_for(call.matrices, precision).read(call, rows, sums)) {
+    return;
+  }
+  if (precision == kFloat || rows.size() == 1) {
+    read_rows(call, rows, precision == kFloat ? kDouble : kWide, sums);
+    return;
+  }
+  const auto middle = rows.begin() + static_cast<Size>(rows.size()) / 2;
+  read_rows(call, {rows.begin(), middle}, precision, sums);
+  read_rows(call, {middle, rows.end()}, precision, sums);
+}
+
+// Every `step`-th row from `first` on. A row with a gap goes alone, and the others in blocks.
+void read_share(const SequenceCall& call, Size first, Size step, std::vector<double>& sums) {
+  constexpr Size kMostRows = 512;
+  constexpr Size kMostEntries = Size{1} << 22;  // of the vectors that a gradient keeps
+  const Size entries = call.is_gradient() ? call.symbols.shape[0] * call.width() : 1;
+  const auto size =
+      static_cast<std::size_t>(std::clamp<Size>(kMostEntries / entries, 1, kMostRows));
+  const Precision precision = precision_of(call.matrices);
+  sums.resize(call.is_gradient() ? 2 * call.by_weights.size() : 0);
+  std::vector<Size> block;
+  for (Size row = first; row < call.symbols.shape[1]; row += step) {
+    if (call.has_gap(row)) {
+      read_rows(call, {row}, precision, sums);
+      continue;
+    }
+    block.push_back(row);
+    if (block.size() == size) {
+      read_rows(call, std::exchange(block, {}), precision, sums);
+    }
+  }
+  read_rows(call, block, precision, sums);
 }
 
 }  // namespace
@@ -185,6 +227,27 @@ void run(const LandingCall& call, const Threads& all_threads) {
     });
   }
   tasks.run(threads);
+}
+
+void run(const SequenceCall& call, const Threads& all_threads) {
+  const auto work = static_cast<double>(call.symbols.size() * call.width() * call.width());
+  const Threads threads = all_threads.for_work(work);
+  const Size shares = std::min(threads.count, call.symbols.shape[1]);
+  std::vector<std::vector<double>> sums(shares);  // real and imaginary parts in turn
+  Tasks tasks;
+  for (Size share = 0; share < shares; ++share) {
+    tasks.add([&, share] { read_share(call, share, shares, sums[share]); });
+  }
+  tasks.run(threads);
+  for (Size entry = 0; call.is_gradient() && entry < call.by_weights.size(); ++entry) {
+    double real = 0;
+    double imaginary = 0;
+    for (const std::vector<double>& share : sums) {
+      real += share[2 * entry];
+      imaginary += share[2 * entry + 1];
+    }
+    call.by_weights.write_finite(entry, real, imaginary);
+  }
 }
 
 void run(const ProbeCall& call, const Threads& threads) {

@@ -8,6 +8,7 @@
 #include "probe.h"
 #include "runner.h"
 #include "self_test.h"
+#include "sequences.h"
 
 namespace squnitary {
 
@@ -15,6 +16,6 @@ extern const Kernels SQUNITARY_KERNELS{
     [](const Call& call, const Job& job, const Threads& threads, Saved& saved) {
       return Runner(call, job, threads, saved).run(saved.bytes);
     },
-    land, probe, self_test};
+    land, probe, read_sequences, self_test};
 
 }  // namespace squnitary

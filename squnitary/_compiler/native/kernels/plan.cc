@@ -34,6 +34,12 @@ Variable read_variable(Reader& reader, Size tables) {
   return variable;
 }
 
+// Some of this many units.
+Range read_range(Reader& reader, Size units) {
+  const Size first = reader.read(0, units - 1);
+  return {first, reader.read(1, units - first)};
+}
+
 void read_terms(Reader& reader, Plan& plan, Node& node) {
   const Size count = reader.read_count(1);
   for (Size number = 0; number < count; ++number) {
@@ -60,6 +66,13 @@ void read_terms(Reader& reader, Plan& plan, Node& node) {
   node.blocks = reader.read(1, count == 1 && node.stack != kNone ? node.width : 1);
   require(node.width % node.blocks == 0 && plan.nodes[node.terms[0].left].width % node.blocks == 0,
           "a sum's blocks must divide its units and those of its left operand");
+  const Term& term = node.terms[0];
+  for (Size sectors = reader.read_count(0); sectors > 0; --sectors) {
+    require(count == 1 && node.blocks == 1 && !term.is_hadamard, "sectors need one plain product");
+    node.sectors.push_back({read_range(reader, plan.nodes[term.left].width),
+                            read_range(reader, plan.nodes[term.right].width),
+                            read_range(reader, node.width)});
+  }
 }
 
 Node read_node(Reader& reader, Plan& plan) {

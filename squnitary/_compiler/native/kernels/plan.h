@@ -35,6 +35,18 @@ struct Term {
   [[nodiscard]] bool is_entrywise() const { return is_hadamard || right == kOne; }
 };
 
+struct Range {
+  Size first;
+  Size count;
+};
+
+// Units of a Kronecker product's operands, and the only rows of the weight that read them.
+struct Sector {
+  Range left;
+  Range right;
+  Range rows;
+};
+
 // An input layer, or a sum of terms.
 //
 // The weight of a sum of one term may be block-diagonal. Its blocks are then consecutive members of
@@ -51,6 +63,7 @@ struct Node {
   std::vector<Term> terms;
   std::vector<Size> operands;
   std::vector<Size> witnesses;
+  std::vector<Sector> sectors;  // if there are any, the weight is zero outside them
   Size readers = 0;
   Size first_unit = 0;    // an input's place among the slopes
   Size first_square = 0;  // an input's place among the environments

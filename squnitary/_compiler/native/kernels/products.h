@@ -121,6 +121,13 @@ template <int kRows, int kVectors, class E>
   Tile<kRows, kVectors> sums{};
   const Size row_stride = a.row_stride;
   const Size column_stride = a.column_stride;
+#if SQUNITARY_BITS == 0
+  for (int entry = 0; entry < kRows * kVectors; ++entry) {
+    const int row = entry / kVectors;
+    sums[row][entry % kVectors] = wide_dot(left + row * row_stride, column_stride,
+                                           right + entry % kVectors, kPanel, a.columns);
+  }
+#else
 #pragma GCC unroll 2
   for (Size remaining = a.columns; remaining > 0; --remaining) {
 #pragma GCC unroll 8
@@ -134,6 +141,7 @@ template <int kRows, int kVectors, class E>
     left += column_stride;
     right += kPanel;
   }
+#endif
   return sums;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tiles.h"
+#include "vectors.h"
 
 namespace squnitary {
 namespace {
@@ -97,6 +98,39 @@ inline void seed_log_norm(Block& grams) {
     seed_root(grams, 0,
               scale(read_scalar(cotangent, cotangent.at(grams.job.instance)), Real(1) / mass));
   }
+}
+
+// The node's part in the tangent of each row's value. ψ is linear in each weight, so that part is
+// the node's cotangent times what the node would be with the tangent in place of its weight. This
+// overwrites the node's vectors, which nothing reads once the pass down has reached it.
+inline void write_change(Block& block, Size index) {
+  const Call& call = block.call;
+  const Node& node = block.node(index);
+  const Value& value = block.values[index];
+  const Array& stack = call.tangents[node.stack];
+  const Scalars tangent(stack, block.position(stack, node), node.entries());
+  Buffer<Vector> factors;  // an input's vectors come without the node's own scale
+  if (node.is_input()) {
+    const Observations known = observe(block, node.variable);
+    factors =
+        factors_into(block, value, known.exponents.data(), block.values[kOne].exponents.data());
+    forward_input_vectors(block, index, known, tangent);
+  } else {
+    forward_sum_vectors(block, index, tangent);
+  }
+  harmless(FE_UNDERFLOW, [&] {
+    const Size first = call.by_input.at(block.job.instance, index);
+    for (Size tile = 0; tile < block.tiles; ++tile) {
+      Lanes sum{};
+      for (Size entry = tile * node.width; entry < (tile + 1) * node.width; ++entry) {
+        sum = add_product(sum, value.cotangents[entry], value.vectors[entry]);
+      }
+      sum = factors.exists() ? scale(sum, factors[tile]) : sum;
+      for (Size row = tile * kLanes; row < std::min((tile + 1) * kLanes, block.count); ++row) {
+        write_scalar(call.by_input, first + block.rows[row], lane(sum, row % kLanes));
+      }
+    }
+  });
 }
 
 // Each unit gets an exponent of its own, since the results may have a narrower type.

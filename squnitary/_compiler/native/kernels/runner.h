@@ -7,6 +7,7 @@
 #include <atomic>
 #include <deque>
 
+#include "climber.h"
 #include "results.h"
 #include "sampler.h"
 #include "sweep.h"
@@ -60,6 +61,9 @@ class Runner {
 
   // False if a number left the range. `saved_bytes` is set if values are saved.
   bool run(Size& saved_bytes) {
+    if (const Array& sums = call_.by_allowed; sums.is_given()) {
+      sums.clear(sums.at(job_.instance), sums.size() / call_.instances);
+    }
     if (has_values_) {
       grams_.values = std::move(saved_->grams);
     } else if (!call_.is_unitary) {
@@ -89,9 +93,13 @@ class Runner {
   }
 
  private:
-  static constexpr Size kRowStep = 16;  // every kind of CPU has this many lanes, or a divisor
+  // Every kind of CPU has 16 lanes, or a divisor. `Wide` has one, and is worth a thread for fewer.
+  static constexpr Size kRowStep = SQUNITARY_BITS == 0 ? 4 : 16;
   static constexpr Size kBlocksForEachThread = 4;
 
+  [[nodiscard]] bool walks() const {
+    return call_.goal == Goal::kDraws || call_.goal == Goal::kClimb;
+  }
   [[nodiscard]] bool is_saving() const { return saved_ != nullptr && !has_values_; }
   [[nodiscard]] bool keeps_values() const { return call_.goal != Goal::kRoots || is_saving(); }
 
@@ -113,11 +121,10 @@ class Runner {
     const Size most = !keeps_values() ? kMostRows
                                       : std::clamp(static_cast<Size>(kMostBytes / row_bytes()),
                                                    kRowStep, kMostRows);
-    // A sampler's walk is one task. Otherwise the pieces may keep the threads busy by themselves.
+    // A walk is one task. Otherwise the pieces may keep the threads busy by themselves.
     const double wanted = 2 * static_cast<double>(threads_.count) / plan_.parallelism(pieces_);
-    const Size at_once = call_.goal == Goal::kDraws
-                             ? threads_.count
-                             : std::min(static_cast<Size>(std::ceil(wanted)), threads_.count);
+    const Size at_once =
+        walks() ? threads_.count : std::min(static_cast<Size>(std::ceil(wanted)), threads_.count);
     return round_up(divide_up(rows_, round_up(divide_up(rows_, most), at_once)), kRowStep);
   }
 
@@ -138,7 +145,7 @@ class Runner {
       if (up != kNone) {
         tasks.order(up, turn);
       }
-      if (call_.goal != Goal::kRoots && call_.goal != Goal::kDraws) {
+      if (call_.goal != Goal::kRoots && !walks()) {
         const std::vector<Size> own = add_backward(tasks, block, turn, earlier);
         earlier = call_.goal == Goal::kGradient ? own : earlier;
       }
@@ -152,6 +159,12 @@ class Runner {
   void at_root(Block& block) const {
     if (call_.goal == Goal::kGradient) {
       seed_gradient(block);
+      return;
+    }
+    if (call_.goal == Goal::kClimb) {
+      Climber(block).climb();
+      write_roots(block);
+      block.values.clear();
       return;
     }
     write_roots(block);
@@ -249,6 +262,8 @@ class Runner {
       write_slopes(block, index, root_exponents);
     } else if (block.node(index).is_input() && call_.goal == Goal::kEnvironments) {
       write_environments(block, index, root_exponents);
+    } else if (block.node(index).stack != kNone && call_.goal == Goal::kChange) {
+      write_change(block, index);
     }
     if (index != plan_.root()) {
       block.values[index] = Value();

@@ -106,14 +106,15 @@ inline void forward(Block& block, Size index) {
   if (std::any_of(value.status.data(), value.status.data() + block.count,
                   [](auto own) { return (own & kPure) != 0; })) {
     value.vectors = Buffer<Lanes>(block.tiles * node.width);
+    const Scalars weight = block.weight(node);
     if (!node.is_input()) {
       add_terms(
-          block, index, kPure, [&] { forward_sum_vectors(block, index); },
+          block, index, kPure, [&] { forward_sum_vectors(block, index, weight); },
           [&](Size row, Size unit) { return magnitude(block.unit(index, row, unit)); });
     } else if (block.drawn.empty()) {
-      forward_input_vectors(block, index, observe(block, node.variable));
+      forward_input_vectors(block, index, observe(block, node.variable), weight);
     } else {
-      forward_input_vectors(block, index, block.drawn[node.variable]);
+      forward_input_vectors(block, index, block.drawn[node.variable], weight);
     }
     normalise_vectors(block, value, node.width);
   }
@@ -164,7 +165,8 @@ class Gradient {
       harmless(kOutOfRange, [&] {
         for (Size entry = 0; entry < own_.size(); ++entry) {
           const Scalar sum = own_[entry] + read_scalar(*array_, position_ + entry);
-          array_->write(position_ + entry, finite(sum.re), finite(imaginary(sum)));
+          array_->write_finite(position_ + entry, static_cast<double>(sum.re),
+                               static_cast<double>(imaginary(sum)));
         }
       });
     }
@@ -176,13 +178,6 @@ class Gradient {
   }
 
  private:
-  // A weight of zero may have any gradient. An infinite one would spoil every sum that it enters.
-  [[nodiscard]] double finite(Real value) const {
-    const double largest = array_->type == Type::kFloat ? std::numeric_limits<float>::max()
-                                                        : std::numeric_limits<double>::max();
-    return std::clamp(static_cast<double>(value), -largest, largest);
-  }
-
   const Array* array_ = nullptr;
   Size position_ = 0;
   Buffer<Scalar> own_;

@@ -65,39 +65,62 @@ inline void clip(const Block& block, Size index, const Buffer<Vector>& factors) 
   }
 }
 
-// Some of a term's columns: few enough that their weights and products stay in cache.
+// Some of a term's columns, few enough that their weights and products stay in cache, and the rows
+// of the stored weight that read them.
 struct Slice {
   bool is_hadamard;
   Size left_width;
   Size right_width;
-  Size first;  // of the left operand's units
-  Size units;
-  Size block = 0;         // of the weight, in which it lies
-  Size first_column = 0;  // of that block
+  Range left;  // units of the operands. A Hadamard product pairs each left one with its own
+  Range right;
+  Range rows;
+  Size first_column;  // in the stored weight
+  bool is_first;      // whether no earlier slice gives these rows
 
-  [[nodiscard]] Size per_unit() const { return is_hadamard ? 1 : right_width; }
-  [[nodiscard]] Size columns() const { return units * per_unit(); }
+  [[nodiscard]] Size per_unit() const { return is_hadamard ? 1 : right.count; }
+  [[nodiscard]] Size columns() const { return left.count * per_unit(); }
+  [[nodiscard]] bool has_gaps() const { return right.count < right_width; }  // among its columns
 };
 
 template <class Body>
 void for_slices(const Block& block, const Node& node, const Term& term, const Body& body) {
   constexpr Size kColumns = 64;
-  Slice slice{term.is_hadamard, block.node(term.left).width, block.node(term.right).width, 0, 0};
-  const Size step = std::max<Size>(kColumns / slice.per_unit(), 1);
-  const Size block_units = slice.left_width / node.blocks;
-  for (; slice.first < slice.left_width; slice.first += slice.units) {
-    const Size done = slice.first % block_units;
-    slice.units = std::min(step, block_units - done);
-    slice.block = slice.first / block_units;
-    slice.first_column = term.first_column + done * slice.per_unit();
-    body(slice);
+  const Size left_width = block.node(term.left).width;
+  const Size right_width = block.node(term.right).width;
+  const Size stride = term.is_hadamard ? 1 : right_width;  // between two left units' columns
+  const auto divide = [&](const Sector& part, Size first_column) {
+    const Size step = std::max<Size>(kColumns / (term.is_hadamard ? 1 : part.right.count), 1);
+    for (Size done = 0; done < part.left.count; done += step) {
+      const Range left{part.left.first + done, std::min(step, part.left.count - done)};
+      const Size column = first_column + done * stride;
+      body(Slice{term.is_hadamard, left_width, right_width, left, part.right, part.rows, column,
+                 column == 0 && node.sectors.empty()});
+    }
+  };
+  for (const Sector& sector : node.sectors) {
+    divide(sector, sector.left.first * stride + sector.right.first);
+  }
+  const Size units = left_width / node.blocks;
+  const Size rows = node.block_rows();
+  for (Size number = 0; node.sectors.empty() && number < node.blocks; ++number) {
+    divide({{number * units, units}, {0, right_width}, {number * rows, rows}}, term.first_column);
   }
 }
 
 inline Planes<Real> weight_of_slice(const Scalars& weight, const Node& node, const Slice& slice) {
-  const Size first_row = slice.block * node.block_rows();
-  return {weight.data() + first_row * node.block_columns() + slice.first_column, node.block_rows(),
-          slice.columns(), node.block_columns()};
+  const Size stride = node.block_columns();
+  const Scalar* first = weight.data() + slice.rows.first * stride + slice.first_column;
+  if (!slice.has_gaps()) {
+    return {first, slice.rows.count, slice.columns(), stride};
+  }
+  const Buffer<Scalar> packed(slice.rows.count * slice.columns());
+  Scalar* next = packed.data();
+  for (Size row = 0; row < slice.rows.count; ++row) {
+    for (Size unit = 0; unit < slice.left.count; ++unit) {
+      next = std::copy_n(first + row * stride + unit * slice.right_width, slice.right.count, next);
+    }
+  }
+  return {packed.data(), slice.rows.count, slice.columns(), slice.columns()};
 }
 
 // One row of a term, with its columns in the lanes. It reads the weight once, as that lies.
@@ -134,10 +157,9 @@ inline void add_single_row(Block& block, Size index, const Term& term, const Sca
   }
 }
 
-inline void forward_sum_vectors(Block& block, Size index) {
+inline void forward_sum_vectors(Block& block, Size index, const Scalars& weight) {
   const Node& node = block.node(index);
   Value& value = block.values[index];
-  const Scalars weight = block.weight(node);
   const Size width = node.width;
   const Size blocks = node.blocks;
   for (const Term& term : node.terms) {
@@ -151,27 +173,29 @@ inline void forward_sum_vectors(Block& block, Size index) {
       }
       continue;
     }
+    std::fill_n(value.vectors.data(), node.sectors.empty() ? 0 : block.tiles * width, Lanes{});
     for_slices(block, node, term, [&](const Slice slice) {
       const auto fill = [&left, &right, slice](Size tile, const auto& put) {
         const Lanes* a = left.vectors.data() + tile * slice.left_width;
-        const Lanes* b = right.vectors.data() + tile * slice.right_width;
-        for (Size i = slice.first; i < slice.first + slice.units; ++i) {
+        const Lanes* b = right.vectors.data() + tile * slice.right_width + slice.right.first;
+        for (Size i = slice.left.first; i < slice.left.first + slice.left.count; ++i) {
           const Lanes own = a[i];
           if (slice.is_hadamard) {
             put(own * b[i]);
             continue;
           }
-          for (Size j = 0; j < slice.right_width; ++j) {
+          for (Size j = 0; j < slice.right.count; ++j) {
             put(own * b[j]);
           }
         }
       };
-      const auto take = [&value, &factors, width, blocks, slice](Size tile, const Lanes* entries) {
-        Lanes* result = value.vectors.data() + tile * width;
+      const auto take = [&value, &factors, width, blocks, slice,
+                         first = node.unit_of(slice.rows.first)](Size tile, const Lanes* entries) {
+        Lanes* result = value.vectors.data() + tile * width + first;
         const Vector factor = factors[tile];
-        for (Size unit = slice.block; unit < width; unit += blocks) {
-          const Lanes entry = scale(*entries++, factor);
-          result[unit] = slice.first_column == 0 ? entry : result[unit] + entry;
+        for (Size row = 0; row < slice.rows.count; ++row, result += blocks) {
+          const Lanes entry = scale(entries[row], factor);
+          *result = slice.is_first ? entry : *result + entry;
         }
       };
       multiply(weight_of_slice(weight, node, slice), block.tiles, fill, take);
@@ -183,9 +207,9 @@ inline void forward_sum_vectors(Block& block, Size index) {
 inline void pull_through_product(const Slice slice, const Lanes* __restrict to_product,
                                  const Lanes* __restrict a, const Lanes* __restrict b,
                                  Lanes* __restrict to_a, Lanes* __restrict to_b) {
-  for (Size i = slice.first; i < slice.first + slice.units; ++i) {
+  for (Size i = slice.left.first; i < slice.left.first + slice.left.count; ++i) {
     const Lanes own = a[i];
-    const Size first = slice.is_hadamard ? i : 0;
+    const Size first = slice.is_hadamard ? i : slice.right.first;
     Lanes sum = to_a[i];
     for (Size j = first; j < first + slice.per_unit(); ++j) {
       const Lanes entry = *to_product++;
@@ -214,25 +238,24 @@ inline Planes<Vector> weighted_cotangents(const Block& block, const Lanes* cotan
 
 inline void add_term_gradient(const Block& block, const Node& node, const Term& term,
                               const Factor<Vector>& cotangents, Scalar* gradient) {
-  const Size left_width = block.node(term.left).width;
-  const Size right_width = block.node(term.right).width;
   const Lanes* left = block.values[term.left].vectors.data();
   const Lanes* right = block.values[term.right].vectors.data();
-  const Size rows = node.block_rows();
-  const Size columns = term.columns / node.blocks;
-  for (Size number = 0; number < node.blocks; ++number) {
-    const auto fill = [=, tiles = block.tiles](Size own, const auto& put) {
-      const Size column = number * columns + own;
-      const Lanes* a = left + (term.is_hadamard ? column : column / right_width);
-      const Lanes* b = right + column % right_width;
-      for (Size tile = 0; tile < tiles; ++tile) {
-        put(a[tile * left_width] * b[tile * right_width]);
-      }
-    };
-    Scalar* target = gradient + number * rows * columns + term.first_column;
-    add_over_lanes(cotangents.some_rows(number * rows, rows), columns, fill,
-                   {target, node.block_columns(), 1});
-  }
+  for_slices(block, node, term, [&](const Slice slice) {
+    const Size units = slice.has_gaps() ? 1 : slice.left.count;  // whose columns are adjacent
+    for (Size done = 0; done < slice.left.count; done += units) {
+      const auto fill = [=, tiles = block.tiles](Size column, const auto& put) {
+        const Size i = slice.left.first + done + column / slice.per_unit();
+        const Size j = slice.is_hadamard ? i : slice.right.first + column % slice.right.count;
+        for (Size tile = 0; tile < tiles; ++tile) {
+          put(left[tile * slice.left_width + i] * right[tile * slice.right_width + j]);
+        }
+      };
+      Scalar* target = gradient + slice.rows.first * node.block_columns() + slice.first_column;
+      add_over_lanes(cotangents.some_rows(slice.rows.first, slice.rows.count),
+                     units * slice.per_unit(), fill,
+                     {target + done * slice.right_width, node.block_columns(), 1});
+    }
+  });
 }
 
 // `gradient` is null unless the weight's is wanted.
@@ -253,11 +276,12 @@ inline void backward_sum_vectors(Block& block, Size index, Scalar* gradient) {
     Lanes* to_right =
         term.right == kOne ? unread.data() + block.tiles : block.cotangents_of(term.right);
     for_slices(block, node, term, [&](const Slice slice) {
-      const auto fill = [cotangents, width, &factors, first = slice.block, blocks = node.blocks](
-                            Size tile, const auto& put) {
+      const auto fill = [first = cotangents + node.unit_of(slice.rows.first), width, &factors,
+                         rows = slice.rows.count,
+                         blocks = node.blocks](Size tile, const auto& put) {
         const Vector factor = factors[tile];
-        for (Size unit = first; unit < width; unit += blocks) {
-          put(scale(cotangents[tile * width + unit], factor));
+        for (Size row = 0; row < rows; ++row) {
+          put(scale(first[tile * width + row * blocks], factor));
         }
       };
       const auto take = [&](Size tile, const Lanes* to_product) {
@@ -296,10 +320,10 @@ struct Lookup {
   }
 };
 
-inline void forward_input_vectors(Block& block, Size index, const Observations& known) {
+inline void forward_input_vectors(Block& block, Size index, const Observations& known,
+                                  const Scalars& weight) {
   const Node& node = block.node(index);
   Value& value = block.values[index];
-  const Scalars weight = block.weight(node);
   const Size width = node.width;
   std::copy_n(known.exponents.data(), block.lanes, value.exponents.data());
   if (known.functions.exists()) {

@@ -3,22 +3,38 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 namespace squnitary {
 
 // mantissa · 2^exponent, where the mantissa is 0, not finite, or has a modulus in [0.5, 1).
 struct Wide {
+  // A double's bits are its sign, its biased exponent, and its fraction.
+  static constexpr int kFractionBits = 52;
+  static constexpr std::int64_t kAllOnes = 0x7ff;  // the biased exponent of what is not finite
+  static constexpr std::int64_t kBiasOfHalf = 1022;
+
   double mantissa;
   std::int64_t exponent;
 
   Wide() = default;
   Wide(double value) : Wide(value, 0) {}  // NOLINT(google-explicit-constructor)
 
-  Wide(double value, std::int64_t power) {
-    int own = 0;
-    mantissa = std::frexp(value, &own);
-    exponent = value != 0 && std::isfinite(value) ? power + own : 0;
+  Wide(double value, std::int64_t power) : mantissa(value), exponent(0) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof bits);
+    const auto biased = static_cast<std::int64_t>(bits >> kFractionBits) & kAllOnes;
+    if (biased != 0 && biased != kAllOnes) {  // as `frexp` does, in a fraction of its time
+      bits += static_cast<std::uint64_t>(kBiasOfHalf - biased) << kFractionBits;
+      std::memcpy(&mantissa, &bits, sizeof bits);
+      exponent = power + biased - kBiasOfHalf;
+    } else if (value != 0 && biased == 0) {
+      int own = 0;
+      mantissa = std::frexp(value, &own);
+      exponent = power + own;
+    }
   }
 
   explicit operator double() const { return scaled(0); }
@@ -31,12 +47,55 @@ struct Wide {
   }
 };
 
-[[gnu::noinline]] inline Wide operator+(Wide a, Wide b) {
-  if (a.mantissa == 0 || b.mantissa == 0) {
-    return a.mantissa == 0 ? b : a;
+// A sum whose terms are aligned as they come, and which is normalised only once.
+class WideSum {
+ public:
+  void add(double mantissa, std::int64_t exponent) {
+    if (mantissa == 0) {
+      return;
+    }
+    if (sum_ == 0 || exponent > exponent_) {
+      sum_ = mantissa + sum_ * shrinking(exponent - exponent_);
+      exponent_ = exponent;
+    } else {
+      sum_ += mantissa * shrinking(exponent_ - exponent);
+    }
   }
-  const std::int64_t power = std::max(a.exponent, b.exponent);
-  return {a.scaled(power) + b.scaled(power), power};
+
+  [[nodiscard]] Wide total() const { return {sum_, exponent_}; }
+
+ private:
+  // 2^−gap. It stays above zero, so that what is not finite stays so; a term that trails further
+  // is lost in the rounding either way.
+  static double shrinking(std::int64_t gap) {
+    constexpr std::int64_t kNegligible = 512;
+    const std::int64_t biased =
+        Wide::kBiasOfHalf + 1 - std::clamp<std::int64_t>(gap, 0, kNegligible);
+    const auto bits = static_cast<std::uint64_t>(biased) << Wide::kFractionBits;
+    double factor = 0;
+    std::memcpy(&factor, &bits, sizeof bits);
+    return factor;
+  }
+
+  double sum_ = 0;
+  std::int64_t exponent_ = 0;
+};
+
+[[gnu::noinline]] inline Wide operator+(Wide a, Wide b) {
+  WideSum sum;
+  sum.add(a.mantissa, a.exponent);
+  sum.add(b.mantissa, b.exponent);
+  return sum.total();
+}
+
+// Σ a · b over `count` pairs, whose entries lie so far apart.
+[[gnu::noinline]] inline Wide wide_dot(const Wide* a, std::ptrdiff_t a_stride, const Wide* b,
+                                       std::ptrdiff_t b_stride, std::ptrdiff_t count) {
+  WideSum sum;
+  for (; count > 0; --count, a += a_stride, b += b_stride) {
+    sum.add(a->mantissa * b->mantissa, a->exponent + b->exponent);
+  }
+  return sum.total();
 }
 
 [[gnu::noinline]] inline Wide operator*(Wide a, Wide b) {
