@@ -1,7 +1,9 @@
 from . import bases as bases
 from . import circuit as circuit
+from . import constraints as constraints
 from . import draw as draw
 from . import experiments as experiments
+from . import images as images
 from . import layers as layers
 from . import networks as networks
 from . import operators as operators
@@ -22,6 +24,7 @@ from .models import Model as Model
 from .models import Operator as Operator
 from .models import SequenceModel as SequenceModel
 from .models import compile as compile
+from .models.exports import to_numpyro as to_numpyro
 from .models.files import load as load
 from .models.files import save as save
 from .networks import canonicalize as canonicalize

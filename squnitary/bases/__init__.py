@@ -5,10 +5,12 @@ from squnitary.bases.categorical import Categorical
 from squnitary.bases.cosine import Cosine
 from squnitary.bases.fourier import Fourier
 from squnitary.bases.polynomials import Hermite, Legendre
+from squnitary.bases.warped import Warped, from_data
 
 # By the names that configurations give them. A class's dataclass fields are its arguments.
 BUILT_IN = {
-    basis.__name__.lower(): basis for basis in (Categorical, Cosine, Fourier, Legendre, Hermite)
+    basis.__name__.lower(): basis
+    for basis in (Categorical, Cosine, Fourier, Legendre, Hermite, Warped)
 }
 
 __all__ = [
@@ -20,5 +22,7 @@ __all__ = [
     "Fourier",
     "Hermite",
     "Legendre",
+    "Warped",
     "check_orthonormal",
+    "from_data",
 ]

@@ -13,6 +13,8 @@ Array = Any  # a NumPy or a JAX array; `x.__array_namespace__()` gives the match
 # The Gauss-Legendre rule on [−1, 1] that integrates each panel of `Continuous.edges`.
 PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(14)
 
+_LEAST_DENSITY = 1e-4  # of the largest: an unbounded basis ends where its density falls below this
+
 
 class Basis(ABC):
     """`size` orthonormal functions φ of one variable.
@@ -84,6 +86,20 @@ class Continuous(Basis):
 
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         return panel_rule(self.edges())
+
+    def _reach(self) -> tuple[float, float]:
+        """The interval outside which every density in this basis is negligible.
+
+        By the Cauchy-Schwarz inequality, |c · φ(x)|² ≤ ‖φ(x)‖² for every unit vector c.
+        """
+        if np.isfinite([self.low, self.high]).all():
+            return self.low, self.high
+        edges = self.edges()
+        bounds = np.square(np.abs(self.functions(edges))).sum(1)
+        inside = np.flatnonzero(bounds >= _LEAST_DENSITY * bounds.max())
+        return float(edges[max(inside[0] - 1, 0)]), float(
+            edges[min(inside[-1] + 1, len(edges) - 1)]
+        )
 
 
 def as_floats(x: Array) -> Array:

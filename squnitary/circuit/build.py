@@ -45,7 +45,8 @@ def build(
 
     Args:
         graph: The region graph.
-        inputs: One basis for all variables, or one for each.
+        inputs: One basis for all variables, or one for each. A graph for images also takes one for
+            each channel.
         width: The most outputs of a sum, or a sequence of such caps by height: the first is for
             the sums just above the inputs, and the last repeats. A sum has no more outputs than
             inputs (U3), and the root has one.
@@ -78,7 +79,7 @@ def build(
         )
     kind = product_kind(product)
     require_choice("witnesses", witnesses, _GOALS)
-    bases = _bases(inputs, graph.num_variables)
+    bases = _bases(inputs, graph)
     caps = [require_integer("width", cap, most=MAX_WIDTH) for cap in _listed(width, 1)]
     if not caps:
         raise ValueError("width is empty. Give an integer, or one for each height.")
@@ -176,10 +177,13 @@ def _layers(
     return layers
 
 
-def _bases(inputs: Basis | Sequence[Basis], variables: int) -> list[Basis]:
+def _bases(inputs: Basis | Sequence[Basis], graph: RegionGraph) -> list[Basis]:
     if isinstance(inputs, str) or not isinstance(inputs, Basis | Iterable):
         raise TypeError(f"inputs must be a basis such as Categorical(2), not {inputs!r}.")
-    bases = _per_variable("inputs", inputs, variables)
+    listed = _listed(inputs, graph.num_variables)
+    if graph._image is not None and len(listed) == graph._image[2]:  # one for each channel
+        listed *= graph.num_variables // len(listed)
+    bases = _per_variable("inputs", listed, graph.num_variables)
     for variable, basis in enumerate(bases):
         if not isinstance(basis, Basis):
             raise TypeError(f"inputs[{variable}] is {basis!r}, not a basis.")

@@ -37,26 +37,34 @@ class Data(Section, frozen=True):
 
     Attributes:
         name: A built-in or downloadable data set.
-        path: A .npy, .npz or IDX file, or a folder of IDX files. `name` or `path` is required.
+        path: A .npy, .npz or IDX file, a folder of IDX files, or CIFAR-10's binary archive. `name`
+            or `path` is required.
         test_path: A file of test rows.
         shape: The height, width and perhaps channels of images that are stored as flat rows.
         rows: The size of a random subset, validation rows included.
         validation: A count or a fraction of the training rows to hold out.
         missing: The fraction of training and validation values to remove at random.
-        seed: Decides the subset, the validation rows and the removed values.
+        color: "ycocg" applies `sq.images.to_ycocg`.
+        patch: The side of the patches that become the rows, once the images are split.
+        flip, shift: Augment the training images, as in `sq.images.Batches`.
+        seed: Decides the subset, the validation rows, the removed values and the augmentation.
 
     Example:
         >>> load_dataset(Data(name="digits", validation=0)).train.read().shape
         (1437, 64)
     """
 
-    name: Literal["digits", "mnist", "fashion_mnist", "rings", "spiral"] | None = None
+    name: Literal["digits", "mnist", "fashion_mnist", "cifar10", "rings", "spiral"] | None = None
     path: str | None = None
     test_path: str | None = None
     shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
     rows: Count | None = None
     validation: Natural | Fraction | None = None
     missing: Fraction = 0.0
+    color: Literal["rgb", "ycocg"] = "rgb"
+    patch: Count | None = None
+    flip: bool = False
+    shift: Natural = 0
     seed: Seed = 0
 
     def __post_init__(self) -> None:
@@ -112,7 +120,8 @@ _OTHER_GRAPHS = {
 }
 Graph = _one_of(_OTHER_GRAPHS | IMAGE_GRAPHS)
 TiedChain = _one_of({"sequence": []})
-Basis = _one_of({name: _keys_of(basis) for name, basis in bases.BUILT_IN.items()})
+_BASES = {name: _keys_of(kind) for name, kind in bases.BUILT_IN.items() if kind is not bases.Warped}
+Basis = _one_of(_BASES | {"from_data": [("size", Count, 32)]})
 SumKind = _one_of({name: _keys_of(kind) for name, kind in layers.BUILT_IN.items()})
 
 

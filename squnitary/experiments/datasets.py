@@ -1,40 +1,57 @@
 """The `data` section as training, validation and test rows.
 
-They come from a named set, or from `.npy`, `.npz` and IDX files. Uncompressed `.npy` and IDX files
-are memory-mapped.
+They come from a named set, or from `.npy`, `.npz`, IDX and CIFAR-10 files. Uncompressed `.npy` and
+IDX files are memory-mapped.
 """
 
 import gzip
 import math
+import re
+import tarfile
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from squnitary import images
 from squnitary.experiments.cache import cache_folder
 from squnitary.experiments.config import Data
 from squnitary.training.rows import Rows
 from squnitary.training.settings import validation_rows
 
-STATES = {"digits": 17, "mnist": 256, "fashion_mnist": 256}
+STATES = {"digits": 17, "mnist": 256, "fashion_mnist": 256, "cifar10": 256}
 SYNTHETIC_ROWS = 20_000
 SYNTHETIC_TEST_ROWS = 5000
 
-# The address of each set, and the MD5 sums that are published for its training and test images.
+# The address of each set, and its files with their published MD5 sums.
+FILES = ("train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz")
+CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 DOWNLOADS = {
     "mnist": (
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        ("f68b3c2dcbeaaa9fbdd348bbdeb94873", "9fb629c4189551a2d022fa330f9573f3"),
+        {
+            FILES[0]: "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            FILES[1]: "9fb629c4189551a2d022fa330f9573f3",
+        },
     ),
     "fashion_mnist": (
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
-        ("8d4fb7e6c68d591d4c3dfef9ec88bf0d", "bef4ecab320f06d8554ea6380940ec79"),
+        {
+            FILES[0]: "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            FILES[1]: "bef4ecab320f06d8554ea6380940ec79",
+        },
+    ),
+    "cifar10": (
+        "https://www.cs.toronto.edu/~kriz/",
+        {CIFAR_ARCHIVE: "c32a1d4ab5d03f1284b67883e8d87530"},
     ),
 }
-FILES = ("train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz")
 
 # The split that an array of an .npz file holds, by its name in lower case and without "x_".
 SPLITS = {
@@ -47,8 +64,16 @@ SPLITS = {
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_UNPACKED_BYTES = 2**34
 
-_DAMAGED = EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tokenize.TokenError
-_MOST_CHANNELS = 4  # a longer last axis is more likely the columns of channels that come first
+_DAMAGED = (
+    EOFError,
+    zlib.error,
+    gzip.BadGzipFile,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    tokenize.TokenError,
+)
+_CIFAR_SHAPE = 3, 32, 32  # of the bytes that follow each image's label
+_CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
 
 
 @dataclass(frozen=True)
@@ -57,6 +82,8 @@ class Dataset:
 
     `fit` and `score` take the parts as they are, and `part.read()` gives one as an array. `shape`
     is the height and width of images, and `states` a named set's number of grey levels.
+    `color` is that of the configuration. With augmentation, `batches(batch_size)` gives the source
+    to train on in place of `train`.
     """
 
     train: Rows
@@ -64,6 +91,8 @@ class Dataset:
     test: Rows | None
     shape: tuple[int, int] | None
     states: int | None
+    color: str = "rgb"
+    batches: Callable[[int], images.Batches] | None = None
 
     @property
     def num_variables(self) -> int:
@@ -95,12 +124,31 @@ def load_dataset(data: Data) -> Dataset:
         train = train.sample(data.rows, rng)
     if validation is None or data.validation is not None:
         validation, train = train.split(_validation_rows(data.validation, len(train)), rng)
-    if data.missing:
-        train = _remove_values(train, data.missing, rng)
-        validation = validation and _remove_values(validation, data.missing, rng)
     shape = _image_shape(data.shape, arrays["train"].shape[1:])
-    states = STATES.get(data.name or "")
-    return Dataset(train, validation or None, parts.get("test"), shape, states)
+    splits: list[Any] = [train, validation or None, parts.get("test")]
+    is_augmented = data.flip or data.shift
+    if shape is None and (is_augmented or data.patch or data.color != "rgb"):
+        raise ValueError("color, patch, flip and shift are for images. Give data.shape.")
+
+    def as_images(rows: Rows) -> np.ndarray:
+        return rows.read().reshape(len(rows), *shape or (), -1)
+
+    def changed(rows: Rows | None, change: Callable[[np.ndarray], np.ndarray]) -> Rows | None:
+        return rows and Rows.of(images.flattened(rows.name, change(as_images(rows))), rows.name)
+
+    if data.color == "ycocg":
+        splits = [changed(rows, images.to_ycocg) for rows in splits]
+    if data.missing:
+        splits[:2] = [rows and _remove_values(rows, data.missing, rng) for rows in splits[:2]]
+    batches = None
+    if is_augmented:
+        options = {"patch": data.patch, "flip": data.flip, "shift": data.shift, "seed": data.seed}
+        batches = partial(images.Batches, as_images(splits[0]), **options)
+    if data.patch:
+        splits = [changed(rows, partial(images.to_patches, size=data.patch)) for rows in splits]
+        shape = data.patch, data.patch
+    train, validation, test = splits
+    return Dataset(train, validation, test, shape, STATES.get(data.name or ""), data.color, batches)
 
 
 def _read(data: Data) -> dict[str, np.ndarray]:
@@ -142,7 +190,7 @@ def _image_shape(given: tuple[int, ...] | None, row: tuple[int, ...]) -> tuple[i
     if given is not None and math.prod(given) != math.prod(row):
         raise ValueError(f"data.shape is {list(given)}, but a row has {math.prod(row)} values.")
     sides = given or [side for side in row if side > 1]  # without the axis of a single channel
-    has_channels = len(sides) == 3 and sides[2] <= _MOST_CHANNELS
+    has_channels = len(sides) == 3 and sides[2] <= images.MOST_CHANNELS
     return (sides[0], sides[1]) if given or len(sides) == 2 or has_channels else None
 
 
@@ -172,14 +220,14 @@ def _download(name: str) -> Path:
 
     address, sums = DOWNLOADS[name]
     folder = cache_folder() / name
-    for file, md5 in zip(FILES, sums, strict=True):
+    for file, md5 in sums.items():
         try:
             pooch.retrieve(address + file, f"md5:{md5}", fname=file, path=folder)
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
             raise OSError(
                 f"Cannot download {address}{file} ({cause}). "
-                "Set data.path to a folder that holds the IDX files."
+                "Set data.path to a folder that holds that file."
             ) from error
     return folder
 
@@ -210,7 +258,9 @@ def read_splits(path: Path) -> dict[str, np.ndarray]:
     if path.is_dir():
         return _read_folder(path)
     try:
-        match path.suffix.lower():
+        match ".tar" if path.name.lower().endswith((".tar.gz", ".tgz")) else path.suffix.lower():
+            case ".tar":
+                return _read_cifar_archive(path)
             case ".npy":
                 return {"train": np.lib.format.open_memmap(path, mode="r")}
             case ".npz":
@@ -226,14 +276,49 @@ def read_splits(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_folder(folder: Path) -> dict[str, np.ndarray]:
+    if (folder / CIFAR_ARCHIVE).exists():
+        return read_splits(folder / CIFAR_ARCHIVE)
+    if batches := [path for path in folder.iterdir() if _CIFAR_FILE.fullmatch(path.name)]:
+        return _cifar_splits({path.name: path.read_bytes() for path in batches})
     splits = {}
     for split, stem in [("train", "train"), ("test", "t10k")]:
         files = [path for path in folder.glob(f"{stem}-images?idx3-ubyte*") if path.is_file()]
         if files:
             splits[split] = read_splits(min(files))["train"]
     if "train" not in splits:
-        raise ValueError(f"{folder} holds no train-images-idx3-ubyte, with or without .gz.")
+        raise ValueError(
+            f"{folder} holds no train-images-idx3-ubyte, with or without .gz, and no CIFAR-10."
+        )
     return splits
+
+
+def _read_cifar_archive(path: Path) -> dict[str, np.ndarray]:
+    files = {}
+    with tarfile.open(path) as archive:
+        for member in archive:
+            name = Path(member.name).name
+            if member.isfile() and _CIFAR_FILE.fullmatch(name):
+                _require_unpackable(member.size + sum(map(len, files.values())))
+                files[name] = archive.extractfile(member).read()  # pyright: ignore[reportOptionalMemberAccess]
+    return _cifar_splits(files)
+
+
+def _cifar_splits(files: dict[str, bytes]) -> dict[str, np.ndarray]:
+    """Each record is a label, and then the red, the green and the blue plane."""
+    if not any(name.startswith("data") and name.endswith(".bin") for name in files):
+        raise ValueError(
+            f"There is no data_batch_1.bin. Use {CIFAR_ARCHIVE}, CIFAR-10's binary version: its "
+            "Python version holds pickles, which are not read"
+        )
+    record = 1 + math.prod(_CIFAR_SHAPE)
+    splits: dict[str, list[np.ndarray]] = {}
+    for name in sorted(name for name in files if name.endswith(".bin")):
+        if len(files[name]) % record:
+            raise ValueError(f"{name} is cut short: it does not hold whole images")
+        planes = np.frombuffer(files[name], np.uint8).reshape(-1, record)[:, 1:]
+        split = "train" if name.startswith("data") else "test"
+        splits.setdefault(split, []).append(np.moveaxis(planes.reshape(-1, *_CIFAR_SHAPE), 1, 3))
+    return {split: np.concatenate(parts) for split, parts in splits.items()}
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:

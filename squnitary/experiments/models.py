@@ -75,15 +75,24 @@ def _graph(given: Struct, data: Dataset) -> sq.regions.RegionGraph:
 
 
 def make_bases(given: Struct | list[Struct], data: Dataset) -> list[sq.bases.Basis]:
-    """One basis for each variable. A single given basis is measured on all columns together."""
+    """One basis for each variable, from one for each, one for each channel, or one for all.
+
+    A basis is measured on all its columns together, but for `from_data`. A single one counts for
+    each channel of YCoCg, since those have different ranges.
+    """
+    channels = data.num_variables // math.prod(data.shape or [data.num_variables])
     if not isinstance(given, list):
-        return [_Columns(data, slice(None)).basis(given)] * data.num_variables
-    if len(given) != data.num_variables:
+        is_own = config.kind_of(given) == "from_data"
+        given = [given] * (
+            data.num_variables if is_own else channels if data.color == "ycocg" else 1
+        )
+    elif len(given) not in (data.num_variables, channels if channels > 1 else None):
         raise ValueError(
             f"model.basis lists {len(given)} bases for {data.num_variables} variables. "
-            "Give one basis, or one per variable."
+            "Give one basis, one per variable, or for images one per channel."
         )
-    return [_Columns(data, slice(v, v + 1)).basis(one) for v, one in enumerate(given)]
+    bases = [_Columns(data, slice(v, None, len(given))).basis(one) for v, one in enumerate(given)]
+    return bases * (data.num_variables // len(given))
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,8 @@ class _Columns:
         return float(low), float(high)
 
     def states(self) -> int:
+        if self.data.color == "ycocg":
+            return sq.images.YCOCG_STATES[self.columns.start % 3]
         states = self.data.states or max(int(self.limits[1]), 0) + 1
         if states > MAX_INFERRED_STATES:
             raise ValueError(
@@ -132,6 +143,14 @@ class _Columns:
     def basis(self, given: Struct) -> sq.bases.Basis:
         """The basis of a section, with what that leaves out measured on these columns."""
         fields = structs.asdict(given)
+        if config.kind_of(given) == "from_data":
+            values = np.concatenate(list(self.values(self.data.train)))
+            try:
+                return sq.bases.from_data(values[:, None], **fields)[0]
+            except ValueError:
+                raise ValueError(
+                    f"from_data needs two different values in column {self.columns.start}."
+                ) from None
         for name, value in fields.items():
             if name == "masses" and isinstance(value, str):
                 fields[name] = self.histogram(fields["states"]) if value == "histogram" else None

@@ -93,10 +93,10 @@ def _prepare(experiment: Config, data: Dataset) -> tuple[Config, Trainable]:
     for part in filter(None, [data.train, data.validation, data.test if experiment.test else None]):
         Likelihood(model).stratify(part)
     model._require_learnable(data.train.sample(SCORED_ROWS, np.random.default_rng(0)).read())
+    key = jax.random.fold_in(key, 2)
+    if _starts_before_fit(experiment) and experiment.fit.initialize:
+        model = sq.initialize(model, start_rows(data, experiment.seed), key=key)
     if experiment.model is not None and experiment.model.generated is not None:
-        key = jax.random.fold_in(key, 2)
-        if experiment.fit.initialize:  # the networks' start is fixed, so `fit` cannot change it
-            model = sq.initialize(model, start_rows(data, experiment.seed), key=key)
         model = sq.GeneratedModel(model, features=experiment.model.generated.features, key=key)
     # resolved.yaml gets the values that `sq.fit` would choose.
     names = "epochs", "batch_size", "optimizer", "learning_rate", "clip", "patience"
@@ -113,6 +113,12 @@ def _is_generated(experiment: Config) -> bool:
     return experiment.model is not None and experiment.model.generated is not None
 
 
+def _starts_before_fit(experiment: Config) -> bool:
+    """Networks have a fixed start, and of augmented batches `fit` would see only the first few."""
+    is_augmented = experiment.data.flip or experiment.data.shift > 0
+    return _is_generated(experiment) or (is_augmented and experiment.start is None)
+
+
 def _ordinary(experiment: Config, trained: Any) -> Trainable:
     """The model to save: that which the networks give, if the weights are generated."""
     return trained.model() if _is_generated(experiment) else trained
@@ -122,12 +128,12 @@ def _fit(
     experiment: Config, model: Trainable, data: Dataset, mesh: Mesh | None, output: Path
 ) -> tuple[Trainable, History]:
     options = msgspec.structs.asdict(experiment.fit)
-    if _is_generated(experiment):
+    if _starts_before_fit(experiment):
         options["initialize"] = False
     try:
         return sq.fit(
             model,
-            data.train,
+            data.batches(options["batch_size"]) if data.batches else data.train,
             validation=data.validation or False,
             key=jax.random.fold_in(jax.random.key(experiment.seed), 1),
             checkpoint=output / CHECKPOINT,

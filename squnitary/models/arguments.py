@@ -4,6 +4,7 @@ Whatever a user passes as numbers becomes an array that JAX takes without changi
 checked wherever it is concrete. `evidence.py` puts a query's arguments together.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from numbers import Real
@@ -20,6 +21,7 @@ from squnitary._compiler.rows import is_concrete, is_on_host, to_device
 from squnitary._jax import Tree, standard_promotion
 from squnitary.bases import Continuous
 from squnitary.circuit.ir import Circuit
+from squnitary.images import flattened
 
 ArrayLike = Any  # an array, nested lists, or a table of pandas
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -58,6 +60,11 @@ class _BoundAsPartial:
 def finish(answer: Array, *arguments: ArrayLike) -> jax.Array:
     """The answer as a JAX array, without its row axis if no argument had one."""
     return to_device(answer if any(rank(argument) >= 2 for argument in arguments) else answer[0])
+
+
+def finish_rows(rows: Array, x: ArrayLike, *arguments: ArrayLike) -> jax.Array:
+    """`finish`, for an answer with a value for each variable. It is shaped as images if x is."""
+    return finish(rows.reshape(-1, *np.shape(x)[1:]) if rank(x) > 2 else rows, x, *arguments)
 
 
 def as_numpy(name: str, value: ArrayLike) -> np.ndarray:
@@ -100,6 +107,8 @@ def as_rows(name: str, value: ArrayLike, count: int, allow_scalar: bool = False)
         raise ValueError(f"{name} must hold real numbers, not {value.dtype}.")
     if allow_scalar and value.ndim == 0:
         value = namespace(value).broadcast_to(value, (count,))
+    if value.ndim > 2 and math.prod(value.shape[1:]) == count:
+        value = flattened(name, value)
     if value.ndim not in (1, 2) or value.shape[-1] != count:
         raise ValueError(
             f"{name} has shape {value.shape}, but the model has {count} variables: expected "
@@ -143,6 +152,21 @@ def require_possible(log_evidence: Array) -> None:
         )
 
 
+def require_possible_event(log_probability: float) -> None:
+    """Raise a ValueError if a constraint has probability zero."""
+    if log_probability == -np.inf:
+        raise ValueError(
+            "The model gives probability zero to every row that satisfies the constraint, so "
+            "nothing can be conditioned on it."
+        )
+
+
+def require_untraced(name: str, tree: Tree) -> None:
+    """Raise a TypeError under a trace, for a method that runs on the host."""
+    if not is_concrete(tree):
+        raise TypeError(f"{name} changes the model's shapes, so it cannot be traced.")
+
+
 def require_precision(dtype: np.dtype) -> None:
     """Raise a ValueError for 64-bit weights while JAX has 64 bits off, and would round them."""
     single = jax.dtypes.canonicalize_dtype(dtype)
@@ -165,8 +189,12 @@ def require_resolution(circuit: Circuit, dtype: np.dtype) -> None:
         if not isinstance(basis, Continuous):
             continue
         edges = basis.edges()
+        length = edges[-1] - edges[0]
+        if np.isinf(basis.high - basis.low):  # whose outer panels may lie very far out
+            edges = np.quantile(edges, [0.25, 0.75])
+            length = 2 * (edges[1] - edges[0])
         spacing = np.spacing(np.finfo(dtype).dtype.type(np.abs(edges).max()))
-        if not spacing <= _COARSEST * (edges[-1] - edges[0]):
+        if not spacing <= _COARSEST * length:
             single = " Or use 64-bit weights." if np.finfo(dtype).bits < 64 else ""
             raise ValueError(
                 f"Variable {circuit.bases.index(basis)} has the basis {basis!r}, where "

@@ -17,7 +17,7 @@ from jax.export import is_symbolic_dim
 
 from squnitary._checks import require_integer
 from squnitary._compiler import rows as batcher
-from squnitary._compiler.numbers import namespace
+from squnitary._compiler.numbers import log_ratio, namespace
 from squnitary._compiler.queries import drift, leave_one_out, likelihood, mode, posterior, sampling
 from squnitary._compiler.queries.components import Components, most_rows
 from squnitary._compiler.queries.request import Request, domains, forks
@@ -25,8 +25,17 @@ from squnitary._compiler.rows import Query, by_rows, is_concrete, is_on_host
 from squnitary._jax import Tree
 from squnitary.bases import Basis
 from squnitary.circuit.properties import witnesses
+from squnitary.constraints import Constraint
 from squnitary.models import arguments, observables
-from squnitary.models.arguments import ArrayLike, as_mask, finish, light, query, require_possible
+from squnitary.models.arguments import (
+    ArrayLike,
+    as_mask,
+    finish,
+    finish_rows,
+    light,
+    query,
+    require_possible,
+)
 from squnitary.models.evidence import (
     Likelihoods,
     Sets,
@@ -34,6 +43,7 @@ from squnitary.models.evidence import (
     is_complete,
     with_exact_widths,
 )
+from squnitary.models.head import Head
 from squnitary.models.posterior import Posterior
 from squnitary.models.protocol import Trainable
 from squnitary.operators.operator import Operator
@@ -43,11 +53,13 @@ _SLOPES = 3
 _WALK = 6
 _ASCENT = 100
 _DOWN = 3
+_SPREAD = np.uint32(0x9E3779B9)  # 2³² over the golden ratio, whose multiples stay far apart
 _TYPICAL_ROWS = 16  # whose holes stand for those of a whole batch
 
 
 class Distribution(Trainable):
     """Rows are (batch, variables), or (variables,) for a single row and an unbatched answer.
+    Images (batch, height, width[, channels]) count as their flattened rows, and so do their masks.
 
     A mask is boolean, (variables,) or (batch, variables). Without one, NaN marks what is missing.
     Values in unobserved places are ignored. Bounds are scalars, or shaped like a mask.
@@ -84,6 +96,10 @@ class Distribution(Trainable):
     @abc.abstractmethod
     def _conditioned(self, values: np.ndarray) -> Self:
         """`condition`, for one checked row with NaN where it is missing."""
+
+    @abc.abstractmethod
+    def _constrained(self, constraint: Constraint) -> tuple[Self | None, float]:
+        """`constrain`, with None for an event of probability zero."""
 
     @property
     def bases(self) -> tuple[Basis, ...]:
@@ -198,7 +214,7 @@ class Distribution(Trainable):
         joint = self._log_marginal(self._request(x, target_mask | given_mask), components)
         evidence = self._log_marginal(self._request(x, given_mask), components)
         require_possible(evidence)
-        return finish(joint - evidence, x, target, given)
+        return finish(log_ratio(joint, evidence), x, target, given)
 
     @query
     def log_box(
@@ -234,7 +250,7 @@ class Distribution(Trainable):
         if x is not None:
             evidence = self._log_marginal(self._request(x, observed))
             require_possible(evidence)
-            logs = logs - evidence
+            logs = log_ratio(logs, evidence)
         return finish(logs, x, observed, lower, upper)
 
     @query
@@ -262,7 +278,7 @@ class Distribution(Trainable):
         ratios = partial(leave_one_out.leave_one_out, may_have_holes=may_have_holes)
         components = self._projected()
         most = most_rows(components, _SLOPES, may_have_holes, _DOWN)
-        return finish(by_rows(ratios, components, request, most), x)
+        return finish_rows(by_rows(ratios, components, request, most), x)
 
     @query
     def sample(self, key: Array, n: int) -> Array:
@@ -330,8 +346,10 @@ class Distribution(Trainable):
         Example:
             >>> filled = model.complete(jax.random.key(0), holes, sets={0: [1, 2]})
         """
-        rows = self._complete(key, self._request(x, observed, lower, upper, sets, likelihoods))
-        return finish(rows, x, observed, lower, upper, *(likelihoods or {}).values())
+        request = self._request(x, observed, lower, upper, sets, likelihoods)
+        rows, log_evidence = self._complete(key, request)
+        require_possible(log_evidence)
+        return finish_rows(rows, x, observed, lower, upper, *(likelihoods or {}).values())
 
     @query
     def mode(
@@ -361,21 +379,7 @@ class Distribution(Trainable):
         Example:
             >>> likely = model.mode(holes, starts=16)
         """
-        starts = require_integer("starts", starts)
-        request = self._request(x, observed)
-        components = self._unbranched()
-
-        def climb(key: Array) -> tuple[Array, Array]:
-            start = self._complete(key, request), request.missing
-            return by_rows(mode.ascend, components, start, most_rows(components, _ASCENT))
-
-        keys = jax.random.split(jax.random.key(0) if key is None else key, starts)
-        best, best_logs = climb(keys[0])
-        for rows, logs in map(climb, keys[1:]):
-            xp = namespace(logs)
-            best = xp.where((logs > best_logs)[:, None], rows, best)
-            best_logs = xp.maximum(logs, best_logs)
-        return finish(best, x, observed)
+        return finish_rows(self._mode(self._request(x, observed), key, starts), x, observed)
 
     @query
     def posterior(
@@ -429,8 +433,7 @@ class Distribution(Trainable):
             >>> rest = model.condition([0, np.nan, np.nan])  # a model of variables 1 and 2
         """
         request = self._request(x, observed)
-        if not is_concrete((self, request)):
-            raise TypeError("condition changes the model's shapes, so it cannot be traced.")
+        arguments.require_untraced("condition", (self, request))
         if len(request.x) != 1:
             raise ValueError(f"condition takes one row, not {len(request.x):,}.")
         missing = jax.device_get(request).missing
@@ -438,6 +441,58 @@ class Distribution(Trainable):
             raise ValueError("The row has no missing value, so no distribution would be left.")
         require_possible(self._log_marginal(request))
         return self._conditioned(np.where(missing, np.nan, np.asarray(request.x, float))[0])
+
+    def constrain(self, constraint: Constraint) -> tuple[Self, Array]:
+        """The exact distribution given that a constraint holds, and the probability that it does.
+
+        The result is wider than this model by about the number of the constraint's states that
+        cross each cut. A variable that the constraint reads gets a `Categorical` basis. Training
+        the result does not keep the constraint.
+
+        Args:
+            constraint: from `sq.constraints`.
+
+        Returns:
+            A model or a mixture with every query, and log P(constraint).
+
+        Raises:
+            ValueError: if the constraint does not fit the variables, has probability zero, or is
+                too wide for the tree.
+            TypeError: under a trace, since the result has other shapes.
+            CircuitError: if a circuit is not structured.
+
+        Example:
+            >>> low, log_p = model.constrain(sq.constraints.linear([1, 1, 0], at_most=2))
+        """
+        arguments.require_untraced("constrain", self)
+        result, log_probability = self._constrained(constraint)
+        arguments.require_possible_event(log_probability)
+        assert result is not None
+        return result, batcher.to_device(np.finfo(self.dtype).dtype.type(log_probability))
+
+    @query
+    def tilt(self, logits: ArrayLike) -> Head:
+        """An output head: for each row, p(y) exp Σᵥ logits[row, v, yᵥ], normalised.
+
+        It takes the place of a network's independent softmaxes or sigmoids. Whatever is impossible
+        under the model stays so. Gradients reach both the logits and the weights.
+
+        Args:
+            logits: (rows, variables, most states), or (variables, most states) for unbatched
+                answers. Entries past a variable's own states are ignored, and −inf rules a state
+                out. For sigmoids' logits z, pass `jnp.stack([0 * z, z], -1)`.
+
+        Raises:
+            ValueError: for a wrong shape, NaN or +inf; if a variable is continuous; or if the
+                circuit has a sum with several inputs.
+
+        Example:
+            >>> labels = sq.compile(sq.regions.chain(4), sq.Categorical(2), width=2)
+            >>> head = labels.tilt(np.zeros((5, 4, 2)))
+            >>> head.probs.shape, head.mode().shape
+            ((5, 4, 2), (5, 4))
+        """
+        return Head(self, logits)
 
     @query
     def expectation(self, operator: Operator) -> Array:
@@ -570,14 +625,36 @@ class Distribution(Trainable):
             return tree
         return arguments.refuse_gradient(name, tree)
 
-    def _complete(self, key: Array, request: Request) -> Array:
+    def _complete(self, key: Array, request: Request, draws: int = 1) -> tuple[Array, Array]:
+        """Each row completed `draws` times in turn, and the log evidence of each of those."""
         components = _able_to_read(request, self._projected())
-        most = _most_rows(components, request, _WALK)
         components, request = self._without_gradient("complete", (components, request))
-        per_row = request, _row_numbers(request.x.shape[0])
-        rows, log_evidence = by_rows(sampling.complete, (components, key), per_row, most)
-        require_possible(log_evidence)
-        return rows
+        numbers = _row_numbers(request.x.shape[0])
+        if draws > 1:  # a draw depends on its row's number, so more draws keep the earlier ones
+            numbers = (numbers[:, None] + np.arange(draws, dtype=np.uint32) * _SPREAD).ravel()
+            request = _repeated(request, draws)._replace(x=request.x.repeat(draws, 0))
+        most = _most_rows(components, request, _WALK)
+        return by_rows(sampling.complete, (components, key), (request, numbers), most)
+
+    def _mode(
+        self, request: Request, key: Array | None, starts: int, logits: Array | None = None
+    ) -> Array:
+        """`mode`. With `logits` as `tilt` takes them, the request must hold their soft evidence."""
+        starts = require_integer("starts", starts)
+        key = jax.random.key(0) if key is None else key
+        drawn, log_evidence = self._complete(key, request, starts)
+        require_possible(log_evidence[::starts])
+        components = self._unbranched()
+        per_row = drawn, *_repeated((request.missing, logits), starts)
+        rows, logs = by_rows(mode.ascend, components, per_row, most_rows(components, _ASCENT))
+        xp = namespace(rows, logs)
+        best = logs.reshape(-1, starts, 1).argmax(1, keepdims=True)
+        return xp.take_along_axis(rows.reshape(-1, starts, rows.shape[1]), best, 1)[:, 0]
+
+
+def _repeated(per_row: Tree, times: int) -> Tree:
+    """Each row so many times in turn. An array of one row stands for all, and stays."""
+    return jax.tree.map(lambda a: a if a.shape[0] == 1 else a.repeat(times, 0), per_row)
 
 
 def _able_to_read(request: Request, components: Components) -> Components:

@@ -20,6 +20,7 @@ from squnitary._compiler.queries.components import Components, Group
 from squnitary._compiler.rows import on_host
 from squnitary._jax import Tree, standard_promotion
 from squnitary.circuit.ir import Circuit
+from squnitary.constraints import Constraint
 from squnitary.models import start
 from squnitary.models.arguments import ArrayLike, finish, query, require_precision
 from squnitary.models.distribution import Distribution
@@ -280,15 +281,29 @@ class Mixture(Distribution):
 
     def _conditioned(self, values: np.ndarray) -> Self:
         logs = np.asarray(self.log_terms(values), float)
-        kept = np.flatnonzero(logs > -np.inf).tolist()
-        components = [self.components[number]._conditioned(values) for number in kept]
-        if not all(component.unitary for component in components):
+        components = [
+            component._conditioned(values) if log > -np.inf else None
+            for component, log in zip(self.components, logs, strict=True)
+        ]
+        return self._of_conditionals(components, logs)
+
+    def _constrained(self, constraint: Constraint) -> tuple[Self | None, float]:
+        components, logs = zip(*(c._constrained(constraint) for c in self.components), strict=True)
+        shares = np.asarray(self.log_probabilities, float)
+        logs = np.add(logs, shares - np.logaddexp.reduce(shares))
+        total = float(np.logaddexp.reduce(logs))
+        return self._of_conditionals(components, logs) if total > -np.inf else None, total
+
+    def _of_conditionals(self, components: Sequence[Model | None], logs: np.ndarray) -> Self:
+        """The mixture of the components given an event, with the odds exp(logs)."""
+        kept = [c for c, log in zip(components, logs, strict=True) if c and log > -np.inf]
+        if not all(component.unitary for component in kept):
             raise ValueError(
-                "Given these values, unitary weights would lose a component's rare rows, and a "
-                "mixture has no others. Condition mixture.components one by one, or pass the "
-                "values to each query."
+                "Given this, unitary weights would lose a component's rare rows, and a mixture has "
+                "no others. Go through mixture.components one by one, or pass the values to each "
+                "query."
             )
-        return type(self)(components)._with_amplitudes(_square_roots(logs[kept]))
+        return type(self)(kept)._with_amplitudes(_square_roots(logs[logs > -np.inf]))
 
     def _with_amplitudes(self, amplitudes: Scaled) -> Self:
         row, exponents = _held(amplitudes, self.dtype)

@@ -15,18 +15,31 @@ from jax.typing import DTypeLike
 from squnitary._checks import require_room
 from squnitary._compiler.factors import Factors
 from squnitary._compiler.host.algebra import conditioned
+from squnitary._compiler.host.canonical import Network, require_tree_network
+from squnitary._compiler.host.restriction import constrained
+from squnitary._compiler.host.tree import to_circuit
 from squnitary._compiler.lower.layout import layout_of, within_sectors
 from squnitary._compiler.lower.plans import Plan
 from squnitary._compiler.numbers import namespace
 from squnitary._compiler.program import Program
-from squnitary._compiler.queries import likelihood, plans
+from squnitary._compiler.queries import likelihood, plans, transport
 from squnitary._compiler.queries.components import Components, Group
-from squnitary._compiler.rows import is_concrete, is_on_host
+from squnitary._compiler.rows import by_rows, is_concrete, is_on_host
 from squnitary._jax import Tree
 from squnitary._orthonormal import project
 from squnitary.circuit.ir import Circuit
+from squnitary.constraints import Constraint
 from squnitary.models import start
-from squnitary.models.arguments import ArrayLike, as_mask, finish, query, require_precision
+from squnitary.models.arguments import (
+    ArrayLike,
+    as_mask,
+    as_rows,
+    finish,
+    finish_rows,
+    query,
+    require_precision,
+    require_resolution,
+)
 from squnitary.models.distribution import Distribution
 from squnitary.models.protocol import CircuitWeights, as_vector, by_layer
 from squnitary.models.soundness import require_sound, weight_dtype
@@ -196,6 +209,62 @@ class Model(Distribution):
         values = partial(likelihood.amplitude, as_log=False, over_norm=True)
         return finish(self._ask(values, self._request(x, True)), x)
 
+    @query
+    def to_uniform(self, x: ArrayLike) -> Array:
+        """The Rosenblatt transform: each variable's CDF given those before it in the tree.
+
+        Rows from the model become independent and uniform on [0, 1]. The order is depth-first,
+        which is 0, 1, 2, … for `chain` and `balanced_tree`. A discrete value gets the middle of its
+        step. This is differentiable, and takes time linear in the number of variables.
+
+        Args:
+            x: complete rows, (batch, variables).
+
+        Returns:
+            An array shaped like x.
+
+        Raises:
+            ValueError: unless the circuit is a tree; for a bad value; or for an impossible row.
+
+        Example:
+            >>> u = model.to_uniform(x)
+        """
+        return finish_rows(self._transport(self._request(x, True).x, False), x)
+
+    @query
+    def from_uniform(self, u: ArrayLike) -> Array:
+        """The inverse of `to_uniform`, which makes exact samples of uniform numbers.
+
+        Continuous values are smooth functions of u and the weights. So this gives samples with
+        gradients, and from a Sobol sequence quasi-random samples.
+
+        Args:
+            u: (batch, variables), from 0 to 1.
+
+        Returns:
+            Floats shaped like u.
+
+        Raises:
+            ValueError: unless the circuit is a tree, and u lies between 0 and 1.
+
+        Example:
+            >>> rows = model.from_uniform(jax.random.uniform(jax.random.key(0), (100, 3)))
+        """
+        levels = as_rows("u", u, self.num_variables)
+        for row, column in (
+            np.argwhere(~((levels >= 0) & (levels <= 1)))[:1] if is_concrete(levels) else ()
+        ):
+            raise ValueError(f"u must lie from 0 to 1, but has {levels[row, column]} in row {row}.")
+        return finish_rows(self._transport(levels, True), u)
+
+    def _transport(self, rows: Array, is_inverse: bool) -> Array:
+        require_resolution(self.circuit, self.dtype)
+        walk = partial(transport.transport, is_inverse=is_inverse)
+        result = by_rows(walk, self._program, rows, transport.most_rows(self.circuit))
+        for row in np.flatnonzero(np.isnan(result[:, 0]))[:1] if is_concrete(result) else ():
+            raise ValueError(f"Row {row} has probability zero, so it has no conditional CDFs.")
+        return result
+
     def project(self) -> Self:
         """The nearest exactly unitary model. One with free weights is normalised as it is."""
         require_precision(self.dtype)
@@ -216,6 +285,22 @@ class Model(Distribution):
         weights = dense.layer_weights()
         circuit, weights, unitary = conditioned(dense.circuit, weights, values, self.dtype)
         return self.from_layer_weights(circuit, weights, unitary=unitary, dtype=self.dtype)
+
+    def _constrained(self, constraint: Constraint) -> tuple[Self | None, float]:
+        tree, log_probability = constrained(self._network(), constraint, self.dtype)
+        if tree is None:
+            return None, log_probability
+        circuit, weights = to_circuit(tree)
+        model = self.from_layer_weights(
+            circuit, weights, unitary=tree.is_canonical, dtype=self.dtype
+        )
+        return model, log_probability
+
+    def _network(self) -> Network:
+        """The state on the host. Raises a CircuitError unless the circuit is structured."""
+        require_tree_network(self.circuit)
+        dense = self.to_dense()
+        return Network(dense.circuit, dense.layer_weights())
 
     def _within_sectors(self) -> Self:
         return self._replaced(weights=within_sectors(self.circuit, self.weights))

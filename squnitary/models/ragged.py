@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from jax import Array
 
+from squnitary._compiler.rows import to_device
 from squnitary.models.arguments import as_numpy, rank
+
+Sequences = Any  # one sequence, a list of them, or a table in which NaN follows the end of a row
 
 _LEAST_LENGTH = 16
 
@@ -23,6 +27,11 @@ def is_batch(data: Any) -> bool:
     return rank(data) > 1
 
 
+def finish_sequences(answer: Any, x: Sequences) -> Array:
+    """The answer as a JAX array, without its row axis if x is a single sequence."""
+    return to_device(answer if is_batch(x) else answer[0])
+
+
 @dataclass(frozen=True, eq=False)
 class Ragged:
     """It reads as a lazy table whose rows are filled up with NaN.
@@ -32,14 +41,15 @@ class Ragged:
 
     symbols: np.ndarray
     starts: np.ndarray
-    lengths: np.ndarray
+    lengths: np.ndarray  # up to each one's last symbol
+    has_gap: np.ndarray  # whether NaN comes before that
 
     @classmethod
     def of(cls, name: str, data: Any) -> Self:
-        """From one sequence, a list of them, or a table. NaN may follow the end of each.
+        """From one sequence, a list of them, or a table. NaN is a gap, or follows an end.
 
         Raises:
-            ValueError: for anything but real numbers, or a symbol after a NaN.
+            ValueError: for anything but real numbers.
         """
         if not is_batch(data):
             data = [data]
@@ -54,15 +64,10 @@ class Ragged:
             symbols = table.ravel()
             sizes = np.full(len(table), table.shape[1])
         starts = np.cumsum(sizes) - sizes
-        is_filler = np.isnan(symbols)
-        for place in np.setdiff1d(1 + np.flatnonzero(is_filler[:-1] & ~is_filler[1:]), starts)[:1]:
-            row = np.searchsorted(starts, place, side="right") - 1
-            raise ValueError(
-                f"Row {row} of {name} has a gap before position {place - starts[row]}. NaN may "
-                "only follow the end of a sequence; the model of unroll(length) takes gaps."
-            )
-        known_before = np.concatenate([[0], np.cumsum(~is_filler)])
-        return cls(symbols, starts, known_before[starts + sizes] - known_before[starts])
+        known = np.flatnonzero(~np.isnan(symbols))
+        first, stop = np.searchsorted(known, [starts, starts + sizes])
+        lengths = np.where(stop > first, np.append(-1, known)[stop] + 1 - starts, 0)
+        return cls(symbols, starts, lengths, stop - first < lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)

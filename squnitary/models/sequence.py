@@ -1,6 +1,7 @@
 """A unitary chain with tied weights, for sequences of any length."""
 
 import math
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,33 +13,37 @@ from jax.typing import ArrayLike, DTypeLike
 
 from squnitary import _planar
 from squnitary._checks import require_integer, require_room
+from squnitary._compiler.chains.operation import advance
+from squnitary._compiler.chains.portable import Chain
 from squnitary._compiler.numbers import Scaled, namespace
 from squnitary._compiler.queries.request import bad_values
-from squnitary._compiler.rows import by_rows, can_run_in_pieces, is_concrete, runs, to_device
+from squnitary._compiler.rows import by_rows, can_run_in_pieces, is_concrete, runs
 from squnitary._orthonormal import orthonormalize
 from squnitary.bases import Basis, Categorical, Discrete, check_orthonormal
 from squnitary.circuit import Circuit, Input, Kronecker, Sum
+from squnitary.constraints import Constraint
 from squnitary.models import sequence_steps as steps
 from squnitary.models.arguments import (
     query,
     require_possible,
     require_precision,
     require_resolution,
+    require_untraced,
 )
 from squnitary.models.compiler import generator_of
+from squnitary.models.constrained_sequence import ConstrainedSequences, futures_of
 from squnitary.models.model import Model
 from squnitary.models.protocol import FAR, CircuitWeights, Trainable, largest_drift
-from squnitary.models.ragged import Ragged, is_batch
-from squnitary.models.sequence_steps import Chain, symbol_circuit
+from squnitary.models.ragged import Ragged, Sequences, finish_sequences
+from squnitary.models.sequence_steps import symbol_circuit
 from squnitary.models.soundness import weight_dtype
 from squnitary.models.start import markov_chain, noisy_transition, require_covered
 
 Table = Array | np.ndarray
-Sequences = Any  # one sequence, a list of them, or a table in which NaN follows the end of a row
 
 _BLOCK_ROWS = 256
 _ROUNDING = 100  # machine epsilons, in an entry of WW† − I
-_WINDOW = 64  # symbols of each row in one call, so that a new length compiles nothing
+_WINDOW = 128  # symbols of each row in one call, so that a new length compiles nothing
 
 
 class SequenceModel(Trainable):
@@ -48,8 +53,9 @@ class SequenceModel(Trainable):
     distribution over lengths too, end each sequence with a symbol of its own.
 
     Sequences are a list of any lengths, or a table (batch, length) in which NaN follows the end of
-    a shorter one. One sequence alone gives an unbatched answer. Concrete bad input raises
-    ValueError. Under a trace its row gives NaN.
+    a shorter one. NaN before a later symbol is a *gap*, which `log_prob` and training sum over. One
+    sequence alone gives an unbatched answer. Concrete bad input raises ValueError. Under a trace
+    its row gives NaN.
 
     Args:
         basis: of each symbol. A `Categorical` one costs width² for a symbol, and another its size
@@ -174,33 +180,32 @@ class SequenceModel(Trainable):
         """log p of each sequence in nats, (batch,). An impossible one gives −inf.
 
         Args:
-            x: the sequences.
+            x: the sequences. In one with a gap, each symbol costs width³ and not width².
             clip: changes only the gradient, for training. With it, no position gets more than that
-                multiple of what the last one gets from the sequence.
+                multiple of what the last one gets from the sequence. Rows with gaps are left exact.
 
         Raises:
             ValueError: for a bad symbol, with its row and position, or a `clip` below 1.
         """
         if clip is not None and not clip >= 1:
             raise ValueError(f"clip must be a number of at least 1, or None, not {clip}.")
-        _, logs = self._read(x, clip)
-        return _finish(logs, x)
+        return finish_sequences(self._read(x, clip, with_prefix=False)[2], x)
 
     @query
     def log_next(self, x: Sequences) -> Array:
         """log p(next symbol | x), (batch, states).
 
         Raises:
-            ValueError: for a continuous basis, or a sequence of probability zero.
+            ValueError: for a continuous basis, a gap, or a sequence of probability zero.
         """
         if not isinstance(self.basis, Discrete):
             raise ValueError(
                 f"{self.basis} is continuous, so it has no states to list. The density of a next "
                 "value is the difference of log_prob with it and without it."
             )
-        prefix, logs = self._read(x)
+        chain, prefix, logs = self._read(x)
         require_possible(logs)
-        return _finish(_unless_bad(logs, by_rows(steps.log_next, self._chain, prefix)), x)
+        return finish_sequences(_unless_bad(logs, by_rows(steps.log_next, chain, prefix)), x)
 
     @query
     def sample(self, key: Array, n: int, length: int) -> Array:
@@ -214,25 +219,53 @@ class SequenceModel(Trainable):
         With the same key, a longer continuation begins with the shorter one.
 
         Raises:
-            ValueError: for a sequence of probability zero. Under a trace its draws are NaN, or −1
-                for a discrete basis.
+            ValueError: for a gap, or a sequence of probability zero. Under a trace its draws are
+                NaN, or −1 for a discrete basis.
         """
         length = require_integer("length", length, 0)
-        prefix, logs = self._read(x)
+        chain, prefix, logs = self._read(x)
         require_possible(logs)
         numbers = np.arange(len(logs), dtype=np.uint32)
         in_windows = can_run_in_pieces((key, prefix))
         size = steps.DRAWN_AT_ONCE if in_windows else max(length, 1)
         windows = []
         for first in range(0, max(length, 1), size):
-            shared = self._chain, key, first + np.arange(size, dtype=np.uint32)
+            shared = chain, key, first + np.arange(size, dtype=np.uint32)
             prefix, window = by_rows(steps.draw, shared, (prefix, numbers))
             windows.append(window)
         xp = namespace(*windows)
         symbols = _unless_bad(logs, xp.concatenate(windows, axis=1)[:, :length])
         if isinstance(self.basis, Discrete):
             symbols = xp.nan_to_num(symbols, nan=-1).astype(np.int32)
-        return _finish(symbols, x)
+        return finish_sequences(symbols, x)
+
+    def constrain(self, constraint: Constraint, length: int) -> tuple[ConstrainedSequences, Array]:
+        """The sequences of one length given that a constraint holds, and the chance that it does.
+
+        It takes about length × the constraint's states × the symbols × width³ operations.
+
+        Args:
+            constraint: from `sq.constraints`, over `length` variables.
+            length: the number of symbols.
+
+        Returns:
+            An object with `sample`, `log_prob` and `log_next`, and log P(constraint).
+
+        Raises:
+            ValueError: if the symbols are continuous; if the constraint does not fit them, has
+                probability zero or has too many states; or for weights as in `unroll`.
+            TypeError: under a trace.
+
+        Example:
+            >>> has_ab, log_p = chain.constrain(sq.constraints.regex(".*ab.*", "abc"), length=10)
+        """
+        require_untraced("constrain", self)
+        unitary = self._nearly_as_it_is()
+        [start], transition = np.asarray(unitary.start), np.asarray(unitary.transition)
+        matrices = transition.reshape(self.width, -1, self.width).swapaxes(0, 1)
+        length = require_integer("length", length)
+        futures = futures_of(self.basis, start, matrices, constraint, length)
+        return ConstrainedSequences(unitary, futures), futures.log_probability
 
     def unroll(self, length: int) -> Model:
         """The first `length` symbols as a `Model`, which answers every other query.
@@ -294,10 +327,11 @@ class SequenceModel(Trainable):
         # A gradient or an optimiser's state is a SequenceModel too, and may hold anything.
         return f"SequenceModel({self.basis!r}, transition: {eqx.tree_pformat(self.transition)})"
 
+    @query
     def _log_likelihood(
         self, rows: Array, *, complete: bool, clip: float | None, on_manifold: bool
     ) -> Array:
-        return self.log_prob(rows, clip=clip)
+        return jnp.asarray(self._read(rows, clip, with_prefix=False, on_manifold=on_manifold)[2])
 
     @property
     def _circuits(self) -> list[Circuit]:
@@ -335,11 +369,10 @@ class SequenceModel(Trainable):
             )
         return self if drift <= _ROUNDING * np.finfo(self.dtype).eps else self.project()
 
-    @property
-    def _chain(self) -> Chain:
+    def _begin(self, on_manifold: bool = False) -> tuple[Chain, Scaled]:
         require_precision(self.dtype)
         require_resolution(symbol_circuit(self.basis), self.dtype)
-        return Chain(self.start, self.transition, self.basis)
+        return steps.begin(self.basis, self.start, self.transition, on_manifold)
 
     def _checked(self, x: Sequences) -> Ragged:
         rows = Ragged.of("x", x)
@@ -352,43 +385,57 @@ class SequenceModel(Trainable):
             )
         return rows
 
-    def _read(self, x: Sequences, clip: float | None = None) -> tuple[Scaled, Table]:
-        """The prefix that each sequence is, and its log probability."""
-        chain = self._chain
+    def _read(
+        self,
+        x: Sequences,
+        clip: float | None = None,
+        with_prefix: bool = True,
+        on_manifold: bool = False,
+    ) -> tuple[Chain, Any, Table]:
+        """The chain, each sequence as a prefix if that is wanted, and its log probability."""
+        chain, start = self._begin(on_manifold)
+        read = partial(advance, clip=clip, with_prefix=with_prefix)
         if not is_concrete(x):
-            return _read_at_once(chain, jnp.atleast_2d(jnp.asarray(x)), clip)
+            table = jnp.atleast_2d(jnp.asarray(x))
+            if table.ndim != 2:
+                raise ValueError(f"x has shape {table.shape}, but it must be (batch, length).")
+            return chain, *by_rows(
+                partial(read, may_have_gaps=not with_prefix), chain, (start, table)
+            )
         rows = self._checked(x)
+        for row in np.flatnonzero(rows.has_gap & with_prefix)[:1]:
+            raise ValueError(
+                f"Row {row} of x has a gap, which only log_prob takes. The model of "
+                "unroll(length) answers every query with gaps."
+            )
         if not can_run_in_pieces((chain, rows.lengths)):
-            return _read_at_once(chain, rows[:], clip)
+            read = partial(read, may_have_gaps=bool(rows.has_gap.any()))
+            return chain, *by_rows(read, chain, (start, rows[:]))
         # Rows of like length share a block, which then ends with the longest of them.
-        order = np.argsort(rows.lengths)
-        answers = [_read_in_windows(chain, rows, block) for _, block in runs(order, _BLOCK_ROWS)]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *answers)
+        order = np.lexsort((rows.lengths, rows.has_gap))
+        blocks = [block for _, block in runs(order, _BLOCK_ROWS)]
+        answers = [_read_in_windows(chain, start, rows, block, with_prefix) for block in blocks]
+        return chain, *jax.tree.map(lambda *p: np.concatenate(p)[np.argsort(order)], *answers)
 
 
 _project = jax.jit(Trainable.project)
 
 
-def _read_at_once(chain: Chain, table: Table, clip: float | None) -> tuple[Scaled, Array]:
-    if table.ndim != 2:
-        raise ValueError(f"x has shape {table.shape}, but it must be (batch, length).")
-    return steps.advance(chain, (steps.begin(chain, np.zeros(len(table), bool)), table), clip)
-
-
-def _read_in_windows(chain: Chain, rows: Ragged, block: np.ndarray) -> tuple[Scaled, np.ndarray]:
-    prefix = by_rows(steps.begin, chain, np.zeros(len(block), bool))
+def _read_in_windows(
+    chain: Chain, start: Scaled, rows: Ragged, block: np.ndarray, with_prefix: bool
+) -> tuple[Scaled | None, np.ndarray]:
+    prefix = start.map(lambda array: np.repeat(np.asarray(array), len(block), 0))
+    if rows.has_gap[block].any():  # no prefix stands for such a row, so it is read in one call
+        read = partial(advance, may_have_gaps=True, with_prefix=False)
+        return by_rows(read, chain, (prefix, rows[block]))
     total = np.zeros(len(block))  # in double precision, since it may have millions of terms
     for first in range(0, rows.lengths[block].max(), _WINDOW):
-        prefix, logs = by_rows(steps.advance, chain, (prefix, rows.window(block, first, _WINDOW)))
+        prefix, logs = by_rows(advance, chain, (prefix, rows.window(block, first, _WINDOW)))
         total += logs
-    return prefix, total.astype(chain.real_dtype)
+    return prefix if with_prefix else None, total.astype(chain.real_dtype)
 
 
 def _unless_bad(logs: Table, answer: Table) -> Table:
     """NaN in the rows for which a concrete query would have raised."""
     xp = namespace(logs, answer)
     return xp.where(xp.isfinite(logs)[:, None], answer, np.nan)
-
-
-def _finish(answer: Table, x: Sequences) -> Array:
-    return to_device(answer if is_batch(x) else answer[0])

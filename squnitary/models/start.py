@@ -23,7 +23,7 @@ from squnitary._compiler.lower.layout import Stack, layout_of, within_sectors
 from squnitary._compiler.lower.nodes import InputShape, fuse, is_one_hot
 from squnitary._compiler.rows import runs
 from squnitary._orthonormal import orthonormalize
-from squnitary.bases import Basis, Continuous
+from squnitary.bases import Basis, Continuous, Warped
 from squnitary.bases.cosine import warped_cosines
 from squnitary.circuit.ir import Circuit
 from squnitary.layers import SumKind
@@ -47,11 +47,11 @@ LONGEST_CONTEXT = 8
 COUNTED_SYMBOLS = 2**17  # from which the contexts are chosen
 
 MOST_UNCOVERED = 0.1  # the fraction of a variable's values that may lie beyond its basis
-_LEAST_DENSITY = 1e-4  # of the largest: an unbounded basis ends where its density falls below this
 _LEAST_SPREAD = 0.01  # of the data, in units of the finest detail that a basis can draw
 
 _LEAST_CHANCE = 1e-4  # weights are not random if random ones are this rarely as extreme
 
+_ROUGH_ROWS = 20  # for each direction, in the first steps of a subspace iteration
 _CLUSTER_ROUNDS = 10
 _GAUGE_ROUNDS = 30
 _LEAST_EIGENVALUE = 1e-3  # contexts with one future make the gauge singular
@@ -71,7 +71,7 @@ def require_covered(bases: Sequence[Basis], rows: np.ndarray) -> None:
             by_basis[basis].append(variable)
     for basis, variables in by_basis.items():
         values = rows[:, variables]
-        low, high = _reach(basis)
+        low, high = basis._reach()
         outside = ((values < low) | (values > high)).sum(0)
         is_uncovered = outside > MOST_UNCOVERED * (~np.isnan(values)).sum(0)
         known = values[np.isfinite(values)]
@@ -87,19 +87,6 @@ def require_covered(bases: Sequence[Basis], rows: np.ndarray) -> None:
                 f"to {high:.4g}. Give the basis the data's range, or its center and scale, or "
                 "standardise the data."
             )
-
-
-def _reach(basis: Continuous) -> tuple[float, float]:
-    """The interval outside which every density in this basis is negligible.
-
-    By the Cauchy-Schwarz inequality, |c · φ(x)|² ≤ ‖φ(x)‖² for every unit vector c.
-    """
-    if np.isfinite([basis.low, basis.high]).all():
-        return basis.low, basis.high
-    edges = basis.edges()
-    bounds = np.square(np.abs(basis.functions(edges))).sum(1)
-    inside = np.flatnonzero(bounds >= _LEAST_DENSITY * bounds.max())
-    return float(edges[max(inside[0] - 1, 0)]), float(edges[min(inside[-1] + 1, len(edges) - 1)])
 
 
 def looks_random(weights: Sequence[jax.Array]) -> bool:
@@ -202,17 +189,20 @@ def _fit_sums(
             masses = _first_of_each_sector(circuit, layer) * (row_weights @ np.abs(vectors) ** 2)
             shares = masses / np.maximum(masses.sum(1, keepdims=True), 1e-30)
             leading = np.sqrt(shares).astype(np.float32)
+            results = vectors @ leading.T
         else:
-            leading = _leading_eigenvectors(vectors, row_weights, len(weight), rng)
+            leading, results = _leading_eigenvectors(vectors, row_weights, len(weight), rng)
         weight[: len(leading)] += leading
-        return np.pad(vectors @ leading.T, ((0, 0), (0, len(weight) - len(leading))))
+        spare = len(weight) - len(leading)
+        return np.pad(results, ((0, 0), (0, spare))) if spare else results
 
     def at_input(index: int) -> np.ndarray:
         variable = nodes[index].variable
         return _unit_rows(_features(circuit.bases[variable], weights[index], rows[:, variable]))
 
     def at_sum(index: int, inputs: list[np.ndarray]) -> np.ndarray:
-        vectors = np.hstack([inputs[0], *(LATER_TERMS * term for term in inputs[1:])])
+        later = [LATER_TERMS * term for term in inputs[1:]]
+        vectors = np.hstack([inputs[0], *later]) if later else inputs[0]
         structure = nodes[index].shape.structure
         if structure is None:
             return _unit_rows(fitted(weights[index], vectors, index))
@@ -230,7 +220,8 @@ def _fit_sums(
 
 
 def _unit_rows(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+    lengths = np.sqrt(np.einsum("rk,rk->r", vectors.conj(), vectors).real)
+    return vectors / np.maximum(lengths, 1e-30)[:, None]
 
 
 def _first_of_each_sector(circuit: Circuit, layer: int) -> np.ndarray:
@@ -254,25 +245,30 @@ def _features(basis: Basis, weight: np.ndarray, column: np.ndarray) -> np.ndarra
     table = functions @ (weight if np.iscomplexobj(functions) else np.real(weight)).T
     value = np.zeros((len(column), len(weight)), "complex64" if table.dtype.kind == "c" else "f4")
     value[:, 0] = 1
-    value[is_known] = (table * np.maximum(DECAY ** np.arange(len(weight)), 1e-3))[places]
+    damped = table * np.maximum(DECAY ** np.arange(len(weight)), 1e-3)
+    value[is_known] = damped.astype(value.dtype)[places]
     return value
 
 
 def _leading_eigenvectors(
     vectors: np.ndarray, row_weights: np.ndarray, count: int, rng: Generator
-) -> np.ndarray:
-    """Those of Σ weight · vv†, conjugated and as rows.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those of Σ weight · vv†, conjugated and as rows; and the vectors in terms of them.
 
     This is randomised subspace iteration with 8 spare directions (Halko, Martinsson and Tropp,
-    2011), which never forms that matrix.
+    2011), which never forms that matrix. Its first steps only find the right neighbourhood, so they
+    read a part of the rows.
     """
     subspace = rng.standard_normal((vectors.shape[1], count + 8), np.float32)
     row_weights = row_weights.astype(np.float32)[:, None]
-    for _ in range(3):
-        subspace = np.linalg.qr(vectors.conj().T @ (row_weights * (vectors @ subspace)))[0]
+    step = max(len(vectors) // (_ROUGH_ROWS * (count + 8)), 1)
+    for rows in np.s_[::step], np.s_[step // 2 :: step], np.s_[:]:
+        weighted = row_weights[rows] * (vectors[rows] @ subspace)
+        subspace = np.linalg.qr((weighted.conj().T @ vectors[rows]).conj().T)[0]
     projected = vectors @ subspace
     _, rotation = np.linalg.eigh(projected.conj().T @ (row_weights * projected))
-    return (subspace @ rotation).T[::-1][:count]
+    leading = np.ascontiguousarray(rotation[:, ::-1][:, :count])
+    return (subspace @ leading).T, projected @ leading
 
 
 def _bumps(functions: np.ndarray) -> np.ndarray:
@@ -301,6 +297,8 @@ def smooth_functions(
     p is the column's smoothed marginal, and F its distribution function. With u = F(x), the
     integral of p cos(πjF) cos(πkF) is that of cos(πju) cos(πku), so the functions are orthogonal.
     """
+    if isinstance(basis, Warped):  # whose nodes lie too unevenly for one bandwidth
+        return smooth_functions(basis.unwarped, basis.levels(values), row_weights, count)
     nodes, weights = basis.quadrature()
     kept = min(count, basis.size)
 

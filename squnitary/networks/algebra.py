@@ -182,8 +182,7 @@ def require_model(model: object) -> None:
 def network_of(model: Model) -> Network:
     """The state of a structured model on the host. The errors are those of `canonicalize`."""
     require_model(model)
-    dense = model.to_dense()
-    return Network(dense.circuit, dense.layer_weights())
+    return model._network()
 
 
 def to_model(tree: Tree, dtype: DTypeLike | None) -> Model:

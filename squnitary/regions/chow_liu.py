@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
+from squnitary.images import flattened
 from squnitary.regions.graph import RegionGraph
 from squnitary.regions.unfold import from_nested
 
@@ -26,7 +27,7 @@ def chow_liu(data: ArrayLike, *, categorical: Collection[int] = (), seed: int = 
     tree, and then weighs every pair, not just the tree's edges. The depth is at most ⌈log₂ n⌉ + 1.
 
     Args:
-        data: An array or data frame, (rows, variables), with NaN for missing values.
+        data: An array or data frame, (rows, variables), or images, with NaN for missing values.
         categorical: The numbers of the columns whose values have no order. Text never has one.
         seed: Picks the rows that are read from a large table.
 
@@ -176,10 +177,11 @@ def mutual_information(
 
 def _as_table(data: ArrayLike, categorical: Collection[int]) -> np.ndarray:
     data = np.asarray(data)
+    data = np.asarray(flattened("data", data)) if data.ndim > 2 else data
     if data.ndim != 2 or 0 in data.shape:
         raise ValueError(
             f"The data must have shape (rows, variables), with at least one of each, not "
-            f"{data.shape}. Flatten images with data.reshape(len(data), -1)."
+            f"{data.shape}."
         )
     if data.shape[1] > MAX_VARIABLES:
         raise ValueError(

@@ -67,10 +67,10 @@ def fit(
     Args:
         model: A `Model`, a `Mixture`, a `SequenceModel`, a `Trainable` of your own, or any
             Equinox module that holds or produces them. It is left as it is.
-        train: (rows, variables), possibly memory-mapped or lazy. NaN marks a missing value, and
-            such a row contributes its exact marginal likelihood. With `loss`, any array of rows, or
-            a tuple or dictionary of such. Or an iterable of batches, such as a data loader.
-            For a `SequenceModel`, also a list of sequences of any lengths.
+        train: (rows, variables) or images, possibly memory-mapped. Rows may also be lazy. NaN marks
+            a missing value, and such a row contributes its exact marginal likelihood. With `loss`,
+            any array of rows, or a tuple or dictionary of such. Or an iterable of batches, such as
+            a data loader. For a `SequenceModel`, also a list of sequences of any lengths.
         validation: Rows like `train`; None to hold out a part of an array `train`; False for none,
             which returns the last epoch's model.
         key: Decides the held-out rows, the order of the rows and the start.

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from squnitary._compiler.devices import Devices, fetch, off_its_mesh
+from squnitary.images import flattened
 from squnitary.models.arguments import as_numpy, rank
 from squnitary.models.protocol import PyTree, is_model, split
 from squnitary.models.ragged import Ragged, is_ragged
@@ -161,7 +162,12 @@ class Likelihood(Objective):
     def rows(self, data: Any, name: str) -> Rows:
         if self.takes_sequences and (is_ragged(data) or getattr(data, "ndim", 2) == 1):
             data = Ragged.of(name, data)
-        return Rows.of(data, name)
+        return Rows.of(self._flat(data, name), name)
+
+    def _flat(self, data: Any, name: str) -> Any:
+        """Images as rows. A lazy array has no `reshape`, and is refused by its shape."""
+        is_images = getattr(data, "ndim", 2) > 2 and hasattr(data, "reshape")
+        return flattened(name, data) if is_images and not self.takes_sequences else data
 
     def batch(self, batch: Any, name: str) -> Rows:
         if self.takes_sequences:
@@ -176,7 +182,7 @@ class Likelihood(Objective):
                 "(rows, variables); a loss of your own can take several."
             )
         array = parts[0] if isinstance(parts, list | tuple) else parts
-        return Rows.of(as_numpy(name, array).copy(), name)
+        return Rows.of(self._flat(as_numpy(name, array).copy(), name), name)
 
     def stratify(self, rows: Rows) -> Strata:
         holes = []

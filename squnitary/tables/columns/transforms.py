@@ -9,22 +9,23 @@ import msgspec
 import numpy as np
 from scipy.special import pdtrc
 
+from squnitary.bases.smoothing import (
+    ROWS_IN_GAP,
+    TAIL_POWER,
+    TAIL_VALUES,
+    are_wide,
+    lower_tail_scale,
+    part_groups,
+    smooth_cdf,
+)
 from squnitary.tables.columns.grids import Grid
 
-_POWER = 3.0  # the mass beyond a distance d falls as d⁻³, so the mean and the variance exist
 _MASS_BEYOND_BOUND = 1e-9  # the tail at an end that looks like a hard bound
 _LEVEL_MARGIN = 2 * _MASS_BEYOND_BOUND  # from 0 and 1, so that no draw passes a hard bound
-_HISTOGRAMS = 4  # shifted against each other, and averaged
 _LEAST_BIN = 1e-6
 _MOST_PEAKS = 1000
 _PEAK_CHANCE = 0.01  # that smoothing alone would give a value so many rows
 _LEAST_PEAK_ROWS = 4
-_WIDE_GAP = 2  # times the range of the middle four fifths of the rows
-_NEIGHBOURS = 4  # gaps on each side, with which one is compared
-_GROUP_GAP = 3  # times their sum. In a smooth density, about one gap in 3,000 is so long
-_LEAST_GROUP_GAP = 0.4  # times the range of the middle four fifths of the values
-_ROWS_IN_GAP = 0.02  # the weight of all the values within a wide gap
-_LONE_SPREAD = 0.05  # of the nearer gap, on each side of a value that stands alone
 
 
 class Transform(msgspec.Struct, frozen=True, dict=True):
@@ -88,8 +89,8 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
         knots, knot_levels = self._curve
         levels = np.clip(np.asarray(levels, float), _LEVEL_MARGIN, 1 - _LEVEL_MARGIN)
         # How far into each tail the level lies, in units of that tail's scale.
-        below = np.maximum(knot_levels[0] / levels, 1) ** (1 / _POWER) - 1
-        above = np.maximum((1 - knot_levels[-1]) / (1 - levels), 1) ** (1 / _POWER) - 1
+        below = np.maximum(knot_levels[0] / levels, 1) ** (1 / TAIL_POWER) - 1
+        above = np.maximum((1 - knot_levels[-1]) / (1 - levels), 1) ** (1 / TAIL_POWER) - 1
         low_scale, high_scale = self.tail_scales
         values = np.interp(levels, knot_levels, knots) - low_scale * below + high_scale * above
         return np.floor(values + 0.5) if self.integer else values
@@ -128,18 +129,18 @@ class Transform(msgspec.Struct, frozen=True, dict=True):
     def _level_in_tails(self, values: np.ndarray) -> np.ndarray:
         """What a value beyond the knots adds to the level of the nearest knot."""
         below, above = (
-            mass * (1 - (scale / (scale + distance)) ** _POWER)
+            mass * (1 - (scale / (scale + distance)) ** TAIL_POWER)
             for distance, mass, scale in self._tails(values)
         )
         return above - below
 
     def _log_tail(self, distance: np.ndarray, mass: float, scale: float) -> np.ndarray:
         start = scale + distance - (0.5 if self.integer else 0)
-        log_beyond = np.log(mass) + _POWER * (np.log(scale) - np.log(start))
+        log_beyond = np.log(mass) + TAIL_POWER * (np.log(scale) - np.log(start))
         if self.integer:
             # The mass from start to start + 1. Far out, a plain difference would round to zero.
-            return log_beyond + np.log(-np.expm1(-_POWER * np.log1p(1 / start)))
-        return log_beyond + np.log(_POWER) - np.log(start)
+            return log_beyond + np.log(-np.expm1(-TAIL_POWER * np.log1p(1 / start)))
+        return log_beyond + np.log(TAIL_POWER) - np.log(start)
 
 
 def fit_transform(
@@ -169,7 +170,7 @@ def fit_transform(
 
     # One row of each frequent value is smoothed with the rest. Its other rows make a step.
     smoothed_counts = np.where(frequent, 1, counts)
-    smooth_knots, smooth_cdf = _smooth_cdf(distinct, smoothed_counts, margin)
+    smooth_knots, smooth_levels = smooth_cdf(distinct, smoothed_counts, margin)
     peaks = distinct[frequent]
     rows_in_peaks = np.cumsum([0, *(counts - smoothed_counts)[frequent]])
 
@@ -179,7 +180,7 @@ def fit_transform(
     peak_ends = np.c_[peaks - radii, peaks + radii].ravel().clip(smooth_knots[0], smooth_knots[-1])
     rows_at_ends = rows_in_peaks.repeat(2)[1:-1]
     knots = np.union1d(body_knots, peak_ends)
-    smooth_rows = np.interp(knots, smooth_knots, smooth_cdf) * smoothed_counts.sum()
+    smooth_rows = np.interp(knots, smooth_knots, smooth_levels) * smoothed_counts.sum()
     rows_before = smooth_rows
     rows_after = smooth_rows
     if len(peaks):  # at a repeated point interp takes the later value; mirrored, the earlier
@@ -196,7 +197,9 @@ def fit_transform(
     scales = (low_scale, high_scale)
     if any(tails):  # whose mean distance is then the column's spread
         low_mass, high_mass = np.maximum((low_mass, high_mass), tails)
-        scales = tuple(np.maximum(scales, np.sign(tails) * (_POWER - 1) * values.std()).tolist())
+        scales = tuple(
+            np.maximum(scales, np.sign(tails) * (TAIL_POWER - 1) * values.std()).tolist()
+        )
     levels = low_mass + (1 - low_mass - high_mass) * rows / len(values)
     return Transform(tuple(knots.tolist()), tuple(levels.tolist()), scales, integer)
 
@@ -216,7 +219,7 @@ def _is_peak(
     if not half_step:
         return np.zeros(len(counts), bool)
     smoothed_counts = np.where(certain, 1, counts)
-    knots, levels = _smooth_cdf(distinct, smoothed_counts, half_step)
+    knots, levels = smooth_cdf(distinct, smoothed_counts, half_step)
     lower, upper = (np.interp(distinct + side * half_step, knots, levels) for side in (-1, 1))
     # The value is known to occur, so it is the further rows that count.
     is_peak = pdtrc(counts - 2.0, (upper - lower) * smoothed_counts.sum()) < _PEAK_CHANCE
@@ -226,81 +229,17 @@ def _is_peak(
     return is_peak & (counts >= _LEAST_PEAK_ROWS) & (counts > most)
 
 
-def _smooth_cdf(
-    distinct: np.ndarray, counts: np.ndarray, margin: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """(knots, levels). Smoothing stops at a wide gap, or an outlier would draw rows into it."""
-    gaps = np.diff(distinct)
-    starts = 1 + np.flatnonzero(_are_wide(distinct, counts, margin))
-    all_knots = []
-    all_rows = []
-    rows_below = 0.0
-    for part in np.split(np.arange(len(distinct)), starts):
-        if len(part) > 1:
-            knots, levels = _averaged_histograms(distinct[part], counts[part], margin)
-        else:
-            spread = margin + _LONE_SPREAD * gaps[max(part[0] - 1, 0) : part[0] + 1].min()
-            knots = distinct[part] + [-spread, spread]
-            levels = np.array([0, 1])
-        all_knots.append(knots.clip(distinct[0] - margin, distinct[-1] + margin))
-        all_rows.append(rows_below + levels * counts[part].sum())
-        rows_below = all_rows[-1][-1] + _ROWS_IN_GAP
-    return np.concatenate(all_knots), np.concatenate(all_rows) / all_rows[-1][-1]
-
-
-def _are_wide(distinct: np.ndarray, counts: np.ndarray, margin: float) -> np.ndarray:
-    """Which gaps between neighbouring values part outliers, or a group, from the rest."""
-    low, high = np.quantile(distinct, [0.1, 0.9], weights=counts, method="inverted_cdf")
-    gaps = np.diff(distinct)
-    is_wide = gaps > _WIDE_GAP * max(high - low, np.median(gaps), 2 * margin)
-    return is_wide | _part_groups(distinct)
-
-
-def _part_groups(distinct: np.ndarray) -> np.ndarray:
-    """Which gaps are far longer than the span of the next few values, on either side."""
-    spans = distinct[_NEIGHBOURS:] - distinct[:-_NEIGHBOURS]
-    too_few = np.full(min(_NEIGHBOURS, len(distinct)), np.inf)
-    beside = np.maximum(np.r_[too_few, spans][:-1], np.r_[spans, too_few][1:])
-    # A gap that is short beside the whole column is often chance, and new rows would fall in it.
-    least = _LEAST_GROUP_GAP * np.ptp(np.quantile(distinct, [0.1, 0.9]))
-    return np.diff(distinct) > np.maximum(_GROUP_GAP * beside, least)
-
-
 def gaps_between_groups(values: np.ndarray) -> np.ndarray:
     """The middle of each gap that parts (rows,) values into groups, the longest first."""
     distinct = np.unique(values)
     gaps = np.diff(distinct)
-    places = np.flatnonzero(_part_groups(distinct))
+    places = np.flatnonzero(part_groups(distinct))
     return (distinct[places] + gaps[places] / 2)[np.argsort(-gaps[places])]
-
-
-def _averaged_histograms(
-    distinct: np.ndarray, counts: np.ndarray, margin: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """(knots, levels) of an average of shifted histograms, with fewer rows a bin near the ends."""
-    positions = distinct.copy()
-    positions[0] -= margin
-    positions[-1] += margin
-    ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
-    ranks[0] = 0
-    ranks[-1] = 1
-
-    bins = int(np.clip(counts.sum() ** 0.4, 2, 128))
-    levels = (1 - np.cos(np.linspace(0, np.pi, bins * _HISTOGRAMS + 1))) / 2
-    levels = np.delete(levels, [1, -2])  # a bin of less than a row would be all noise
-    knots = np.interp(levels, ranks, positions)
-    cdfs = []
-    for shift in range(_HISTOGRAMS):
-        edges = np.r_[0, 1 + shift : len(knots) - 1 : _HISTOGRAMS, -1]
-        cdfs.append(np.interp(knots, knots[edges], levels[edges]))
-    return knots, np.mean(cdfs, axis=0)
 
 
 def _lower_tail(distinct: np.ndarray, counts: np.ndarray, margin: float) -> tuple[float, float]:
     """The mass and the scale of the tail below the smallest value."""
-    # The tail's mean distance is scale / (power − 1). Match that of the five smallest values.
-    inner = min(5, len(distinct) - 1)
-    scale = np.mean(distinct[inner] - distinct[:inner]) * (_POWER - 1)
+    scale = lower_tail_scale(distinct)
     smallest = distinct[0]
     if smallest == 0 or counts[0] >= 5:
         # A few dozen rows do not prove a bound, but for that of zero.
@@ -310,5 +249,5 @@ def _lower_tail(distinct: np.ndarray, counts: np.ndarray, margin: float) -> tupl
         # A positive column stays positive, but for one part in a thousand of this tail.
         scale = min(scale, (smallest + margin) / 9)
     # A whole row beyond an outlier would double its share of the draws, which stay within bounds.
-    rows = _ROWS_IN_GAP if _are_wide(distinct, counts, margin)[:inner].any() else 1
+    rows = ROWS_IN_GAP if are_wide(distinct, counts, margin)[:TAIL_VALUES].any() else 1
     return rows / (float(counts.sum()) + 2), float(scale)

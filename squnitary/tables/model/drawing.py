@@ -54,7 +54,8 @@ def row_seeds(observed: Values, seed: int, index: pd.Index | None = None) -> np.
         # NaN has many bit patterns, and zero has two.
         seeds = _mixed(seeds ^ np.where(np.isnan(cells), np.inf, cells + 0.0).view(np.uint64))
     if index is not None:
-        seeds = _mixed(seeds ^ hash_pandas_object(index).to_numpy())
+        hashes = hash_pandas_object(index)  # pyright: ignore[reportCallIssue]
+        seeds = _mixed(seeds ^ hashes.to_numpy())
     return seeds
 
 
