@@ -15,10 +15,12 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+from squnitary._compiler.native import library  # noqa: E402
 from squnitary.experiments import cache  # noqa: E402
 
 # Two thirds of a first run are XLA's compilations. A program is found again by its whole text.
 PROGRAMS = Path(__file__).parents[1] / "build" / "programs"
+MAPPINGS = Path("/proc/self/maps")
 jax.config.update("jax_compilation_cache_dir", str(PROGRAMS))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
@@ -50,6 +52,10 @@ def pytest_collection_modifyitems(items):
 def _freeze_compiled_programs():
     """They stay in JAX's caches, and each full collection would walk all of them again."""
     yield
+    # Each program is mapped into memory, and XLA aborts at Linux's limit of 65,530 mappings.
+    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > 25_000:
+        gc.unfreeze()
+        jax.clear_caches()
     gc.collect()
     gc.freeze()
 
@@ -68,3 +74,11 @@ def model(request):
     named = zoo.get(request.param)
     with jax.enable_x64(zoo.is_double(named)):
         yield named
+
+
+@pytest.fixture(autouse=True)
+def _chosen_back_end(request):
+    """Tests run the native kernels, and those marked `portable` the portable program."""
+    is_marked = request.node.get_closest_marker("portable") is not None
+    with library.chosen("portable" if is_marked else library.chosen.value):
+        yield

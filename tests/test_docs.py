@@ -12,6 +12,7 @@ from squnitary import experiments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_PAGES = "README", "getting-started", "tutorial", "concepts"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -49,7 +50,14 @@ def each(paths):
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
 
 
-@each([page for page in PAGES if script(read(page))])
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(page, id=page.name, marks=() if page.stem in FIRST_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if script(read(page))
+    ],
+)
 def test_the_examples_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / f"{path.name}.py").write_text(script(read(path)), encoding="utf-8")
@@ -79,3 +87,9 @@ def test_the_training_commands_name_real_files_and_keys():
     for command in commands:
         config, *words = shlex.split(command, comments=True)
         experiments.load(ROOT / config, [word for word in words if re.match(r"[\w.]+=", word)])
+
+
+def test_the_map_of_the_paper_names_real_tests():
+    named = re.findall(r"\| (\w+/test_\w+\.py) \| `(test_\w+)`", read(ROOT / "docs" / "paper.md"))
+    assert named
+    assert [name for file, name in named if f"def {name}(" not in read(ROOT / "tests" / file)] == []

@@ -10,6 +10,7 @@ PACKAGE = Path(squnitary.__file__).parent
 # Each part may import itself and the parts on earlier lines.
 LEVELS = """
 _checks files
+images constraints
 regions bases
 layers _planar
 circuit
@@ -21,7 +22,7 @@ _compiler.evidence
 _compiler.inputs _compiler.quadrature
 _compiler.native _compiler.portable
 _compiler.primitive
-_compiler.backend optim
+_compiler.backend _compiler.chains optim
 _compiler.queries
 models
 networks

@@ -43,11 +43,13 @@ def test_the_compiler_shows_every_stage(capsys):
     assert all(status in repr(plan) for status in ("pruned", "pure", "mixed"))
 
 
+@pytest.mark.slow
 def test_the_step_on_images_learns():
     losses = run("images", WIDTH=2, STEPS=40)["losses"]
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 2
 
 
+@pytest.mark.slow
 def test_a_circuit_fits_the_fringes_and_a_mixture_of_its_size_does_not():
     found = run("interference", COMPONENTS=[2])
     true, circuit, mixture = (-f(found["test"]).mean() for f in found["densities"].values())
@@ -60,6 +62,7 @@ def test_training_an_mps_moves_it_to_the_measured_state():
     assert 1 - after < (1 - before) / 4
 
 
+@pytest.mark.slow
 def test_a_ground_state_is_found_and_then_learned_from_measurements():
     found = run("spins", SPINS=4, WIDTH=4, SHOTS=4000, SITES=3)
     assert found["energy"] == pytest.approx(found["exact"], rel=1e-4)
@@ -68,6 +71,7 @@ def test_a_ground_state_is_found_and_then_learned_from_measurements():
     assert found["prepared_fidelity"] == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_chain_learns_a_text_and_fills_its_gaps():
     found = run("text", WIDTH=12, EPOCHS=1)
     assert found["bits"] < 3.5  # single letters have 4.1
@@ -75,3 +79,27 @@ def test_a_chain_learns_a_text_and_fills_its_gaps():
     assert all(
         known in ("_", own) for known, own in zip(found["phrase"], found["filled"], strict=True)
     )
+
+
+@pytest.mark.slow
+def test_bases_from_data_beat_a_gaussian_and_are_calibrated():
+    found = run("continuous", EPOCHS=20)
+    scale = found["scale"]
+    gaussian_nats = -found["mixtures"][0].score(found["test"] / scale) + np.log(scale).sum()
+    assert found["circuit_nats"] < gaussian_nats - 0.5
+    assert abs((np.abs(found["uniform"] - 0.5) < 0.4).mean() - 0.8) < 0.06
+
+
+@pytest.mark.slow
+def test_constrained_digits_and_texts_keep_their_rules():
+    found = run("constraints", WIDTH=12, EPOCHS=1)
+    few, many = (drawn @ found["middle"] for drawn in found["drawn"].values())
+    assert (few <= 5).all() and (many >= 17).all()
+    assert all(" error " in text.partition(" class ")[2] for text in found["texts"])
+
+
+@pytest.mark.slow
+def test_a_head_breaks_no_rule_and_is_right_more_often_than_sigmoids():
+    found = run("heads", EPOCHS=10)
+    assert found["invalid"]["head"] == 0 < found["invalid"]["sigmoids"]
+    assert found["right"]["head"] > found["right"]["sigmoids"]

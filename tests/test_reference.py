@@ -1,4 +1,7 @@
-"""docs/reference.md lists exactly the public surface, so that no name joins or leaves unseen."""
+"""public_names.txt lists exactly the public API, so that no name joins or leaves unseen.
+
+After a deliberate change, run this file to write the list again.
+"""
 
 import ast
 import importlib
@@ -10,11 +13,13 @@ import pytest
 
 import squnitary
 from squnitary._compiler.lower.plans import Plan
+from squnitary.models.constrained_sequence import ConstrainedSequences
+from squnitary.models.head import Head
 from squnitary.models.posterior import Conditional, Posterior
 
 PACKAGE = Path(squnitary.__file__).parent
-PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-RETURNED = {"Plan": Plan, "Posterior": Posterior, "Conditional": Conditional}
+LIST = Path(__file__).with_name("public_names.txt")
+RETURNED = Plan, Posterior, Conditional, Head, ConstrainedSequences
 NAMED_BY_THE_MANUAL = {"squnitary.circuit.properties": ["witnesses"]}
 
 
@@ -63,30 +68,31 @@ def surface():
         lines = sections[module_name] = []
         for name in NAMED_BY_THE_MANUAL.get(module_name) or module.__all__:
             value = getattr(module, name)
-            if inspect.ismodule(value) or id(value) in seen:
+            if not callable(value) or id(value) in seen:
                 lines.append(name)
                 continue
             seen.add(id(value))
             lines.append(f"{name}{signature(value)}")
             lines.extend(members(value) if inspect.isclass(value) else [])
     sections["What queries return"] = [
-        line for name, kind in RETURNED.items() for line in (name, *members(kind))
+        line for kind in RETURNED for line in (kind.__name__, *members(kind))
     ]
     return sections
 
 
-def listed():
-    pattern = r"^## `?(.*?)`?\n.*?^```text\n(.*?)^```"
-    sections = re.findall(pattern, PAGE.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-    # A long signature goes on after eight spaces.
-    return {
-        name: [line.strip() for line in re.sub(r"\n {8}", " ", block).splitlines()]
-        for name, block in sections
-    }
+def as_text(sections):
+    return "\n".join("\n".join([f"[{name}]", *lines, ""]) for name, lines in sections.items())
 
 
-def test_the_reference_lists_every_public_name_with_its_arguments():
-    assert listed() == surface()
+def test_the_list_has_every_public_name_with_its_arguments():
+    assert LIST.read_text("utf-8") == as_text(surface())
+
+
+def test_the_site_has_a_page_for_every_public_module():
+    settings = (PACKAGE.parent / "docs" / "conf.py").read_text("utf-8")
+    pages = re.findall(r'MODULES = """(.*?)"""', settings, re.DOTALL)[0].split()
+    expected = set(public_modules()) - {"squnitary", *NAMED_BY_THE_MANUAL}
+    assert {f"squnitary.{page}" for page in pages} == expected
 
 
 def test_a_star_import_gives_the_top_level_names():
@@ -101,3 +107,7 @@ def test_every_public_name_has_a_docstring(module_name):
     module = importlib.import_module(module_name)
     for name in NAMED_BY_THE_MANUAL.get(module_name) or module.__all__:
         assert getattr(module, name).__doc__, name
+
+
+if __name__ == "__main__":
+    LIST.write_text(as_text(surface()), encoding="utf-8")

@@ -76,14 +76,14 @@ def get(name):
 def each(*names, portable=()):
     """Run a test once for each of these models, which it takes as `model`.
 
-    In tests/queries, those in `portable` run on that back end too, which is dear to compile.
+    Those in `portable` run on that back end too, which is dear to compile.
     """
     again = [pytest.param(n, marks=pytest.mark.portable, id=f"{n}-portable") for n in portable]
     return pytest.mark.parametrize("model", [*names, *again], indirect=True)
 
 
 def on_both_back_ends(test):
-    """For a test in tests/queries that takes `_backend`, and need not read it."""
+    """For a test that takes `_backend`, and need not read it."""
     cases = ["native", pytest.param("portable", marks=pytest.mark.portable)]
     return pytest.mark.parametrize("_backend", cases)(test)
 

@@ -126,10 +126,12 @@ def test_downloads_are_checked_and_kept(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/"
-        monkeypatch.setitem(datasets.DOWNLOADS, "mnist", (address, ("0" * 32,) * 2))
+        monkeypatch.setitem(
+            datasets.DOWNLOADS, "mnist", (address, dict.fromkeys(datasets.FILES, "0" * 32))
+        )
         with pytest.raises(OSError, match="checksum is wrong.*data.path"):
             load_dataset(Data(name="mnist"))
-        sums = (hashlib.md5(content).hexdigest(),) * 2
+        sums = dict.fromkeys(datasets.FILES, hashlib.md5(content).hexdigest())
         monkeypatch.setitem(datasets.DOWNLOADS, "mnist", (address, sums))
         load_dataset(Data(name="mnist"))
         server.shutdown()

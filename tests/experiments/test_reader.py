@@ -91,7 +91,10 @@ def test_overrides_reach_into_lists_and_leave_aliases_alone(read):
         (DIGITS + "model: {graph: {kind: chain, levels: 1}}", "does not apply to the kind chain"),
         (DIGITS + "model: {basis: {kind: cosine}}", "model.basis: the key size is missing"),
         (DIGITS + "model: {}\nstart: {path: m.npz}", "Remove model, or start"),
-        ("data: {name: digit}", "line 1: data.name: invalid value 'digit'. The choices are digits"),
+        (
+            "data: {name: digit}",
+            "line 1: data.name: invalid value 'digit'. The choices are cifar10",
+        ),
         (DIGITS + DIGITS, "line 2: invalid YAML: while constructing a mapping, found duplicate"),
         ("data:\n\tname: digits", "Line 2 has a tab"),
         ("data:\n  rows:\xa05\n  name: digits", "Line 2 has a no-break space"),

@@ -157,6 +157,7 @@ def test_a_killed_process_resumes_to_the_same_result(folder, command):
     assert (resumed["curve"], resumed["test"]) == (whole["curve"], whole["test"])
 
 
+@pytest.mark.slow
 def test_two_processes_restart_together_and_give_the_single_device_result(folder, command):
     (folder / "out").mkdir()
     (folder / "out/checkpoint.npz").write_bytes(b"of an earlier run")

@@ -16,6 +16,7 @@ def start(**options):
     return zoo.built(sq.regions.chain(6), sq.Categorical(4), "complex64", 4, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unitary", [True, False])
 def test_it_starts_as_the_model_and_trains_to_a_normalised_one(unitary, tmp_path):
     model = start(unitary=unitary)
@@ -36,6 +37,7 @@ def test_it_starts_as_the_model_and_trains_to_a_normalised_one(unitary, tmp_path
     assert history.best.validation.nats < 6 * np.log(4) - 1  # which independent variables have
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_fit_bounds_the_gradient_as_it_is_told(clip):
     generated = sq.GeneratedModel(start(), features=2)
@@ -59,6 +61,7 @@ def test_misuse_is_named(tmp_path):
         sq.save(sq.GeneratedModel(start()), tmp_path / "model.npz")
 
 
+@pytest.mark.slow
 def test_it_keeps_a_total_and_has_a_gradient():
     model = sq.compile(sq.regions.chain(6), sq.Categorical(2), width=4, total=2)
     rng = np.random.default_rng(0)
@@ -85,6 +88,7 @@ def test_it_keeps_a_total_and_has_a_gradient():
     assert (after(-1e-4) - after(1e-4)) / 2e-4 == pytest.approx(squared, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_kept_checkpoint_from_when_its_likelihood_was_a_loss_resumes(tmp_path):
     """Never rewrite the file. It stopped after 2 of 4 epochs."""
     rows = np.random.default_rng(0).integers(0, 2, (64, 6)).cumsum(1) % 4

@@ -48,6 +48,7 @@ def log_marginals(model, x):
     return np.log(oracle.marginals(oracle.joint(model), x, ~np.isnan(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["circulant", "separable"])
 def test_the_marginals_of_a_class_of_your_own(name):
     """One follows from `apply`, and the other has a `sandwich`."""
@@ -57,6 +58,7 @@ def test_the_marginals_of_a_class_of_your_own(name):
     zoo.assert_close(model, model.log_marginal(holes), log_marginals(model, holes))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_class_of_your_own():
     model = built("circulant")
     x, _ = some_rows(model)
@@ -130,6 +132,7 @@ def test_expectations_and_overlaps():
     assert sq.networks.overlap(model, other) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Monarch", "free Monarch", "circulant"])
 def test_fit_approaches_a_model_of_the_same_kind(name, tmp_path):
     truth = oracle.joint(built(name, seed=1))

@@ -58,7 +58,7 @@ def test_a_new_length_compiles_nothing():
     model.extend(KEY, [0, 1], 1)
     programs = [sequence_steps.advance, sequence_steps.draw]
     before = [program._cache_size() for program in programs]
-    for length in 64, 65, 500:
+    for length in 128, 129, 500:
         row = rng.integers(3, size=length)
         assert model.log_prob(row) == pytest.approx(np.log(probability(model, row)), rel=1e-5)
         assert model.extend(KEY, row, length).shape == (length,)
@@ -75,7 +75,8 @@ def test_a_trace_takes_rows_that_end_in_nan_and_has_the_right_gradient():
 
     gradient, logs = jax.jit(jax.grad(total, has_aux=True))(model)
     expected = np.log([probability(model, row) for row in ([0, 2, 1], [1], [])])
-    np.testing.assert_allclose(logs, [*expected, nan, nan], atol=1e-5)
+    with_gap = np.log(joint(model, 3)[0, :, 1].sum())
+    np.testing.assert_allclose(logs, [*expected, with_gap, nan], atol=1e-5)
 
     # Along the manifold: W ↦ exp(iεH) W for a diagonal H.
     turn = 1j * np.arange(3)[:, None]
@@ -156,7 +157,7 @@ def test_bad_input_is_named():
     model = chain()
     for call, message in [
         (lambda: model.log_prob([[0], [], [1, 3]]), "Position 1 holds 3 in row 2"),
-        (lambda: model.log_prob([[0, nan], [1, nan, 1]]), "Row 1 of x has a gap before position 2"),
+        (lambda: model.log_next([[0, nan], [1, nan, 1]]), "Row 1 of x has a gap"),
         (lambda: model.log_prob(["abc"]), "number its characters"),
         (lambda: model.log_prob(np.zeros((2, 2, 2))), "one axis"),
         (lambda: model.unroll(10**8), "Unroll fewer"),

@@ -74,6 +74,7 @@ def test_a_gradient_for_each_row_and_the_gradient_of_mapped_rows():
     zoo.assert_gradient(model, jax.jit(total)(model), lambda m: expected(m, X[0]))
 
 
+@pytest.mark.slow
 def test_both_back_ends_clip_a_gradient_alike():
     def gradient(clip):
         return jax.jit(jax.grad(lambda m: m.log_prob(X[0], clip=clip).sum()))(MODELS[0]).weights

@@ -50,7 +50,7 @@ def raw_call(monkeypatch, program, change_plan=lambda numbers: numbers, change=l
         given = change(Given(Evidence(values), np.isnan(values)))
         stacked = jax.tree.map(lambda stack: stack[None], program)
         options = sweeps.Options(sweeps.Goal.ENVIRONMENTS, 1)
-        assert backend.name(program.circuit) == "native"  # which loads the kernels
+        assert backend.default_for(program.circuit).name == "native"  # which loads the kernels
         return jax.block_until_ready(sweeps.at_inputs(options, stacked, given))
 
 

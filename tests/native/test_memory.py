@@ -22,6 +22,7 @@ print(most >> 20)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.skipif("SQUNITARY_KERNELS" in os.environ, reason="a sanitiser takes memory too")
 def test_forward_passes_without_gradients_pin_no_more_than_the_manual_says():

@@ -146,6 +146,7 @@ def test_a_product_imposes_a_constraint_that_the_model_makes_very_unlikely():
     assert (drawn.sum(1) == ones).all() and drawn.sum(0).min() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("product", ["kronecker", "hadamard"])
 def test_the_overlap_under_a_trace_and_its_gradient(product, x64):
     bases = [sq.Categorical(3), sq.Legendre(2), sq.Categorical(2), sq.Categorical(3)]

@@ -32,6 +32,7 @@ def in_double(model):
     return {i: np.asarray(weight, float) for i, weight in model.layer_weights().items()}
 
 
+@pytest.mark.slow
 def test_a_traced_overlap_and_its_gradient_by_every_weight():
     model = two_classes()
     slope = jax.jit(jax.value_and_grad(lambda m, row: sq.networks.log_overlap(row, m).real))
@@ -76,6 +77,7 @@ def log_overlap_slopes(model, row):
     return slopes
 
 
+@pytest.mark.slow
 def test_an_expectation_keeps_the_class_that_trails_and_returns():
     """The operator is 10 times a projector on each bit, so the answer itself is of order 1."""
     row = np.r_[0, [1] * 30, [0] * 30]

@@ -72,6 +72,7 @@ def assert_conditional(model, conditional, variable, x, lower, upper):
         zoo.assert_close(model, answers[:-1], expected)
 
 
+@pytest.mark.slow
 @zoo.each("curves")
 def test_posteriors_given_values_and_bounds(model):
     posterior = model.posterior(ROWS, lower=LOWER, upper=UPPER)

@@ -131,6 +131,7 @@ def hadamard(seed):
     return badly_scaled(seed, "hadamard")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [badly_scaled, hadamard, sparse, drifted, drifted_mixture])
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(seed=SEEDS)
@@ -141,6 +142,7 @@ def test_direct_calls(make, seed):
     assert_answers(answers(model, rows), p, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(seed=SEEDS)
@@ -203,6 +205,7 @@ def slopes(model, direction, rows):
     return backwards, jax.jvp(total, (model,), (direction,))[1]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(seed=SEEDS, make=st.sampled_from([badly_scaled, sparse, drifted]))
 def test_derivatives_in_both_modes(seed, make):

@@ -78,6 +78,7 @@ def test_a_conditioned_model_keeps_the_class_that_trails():
     np.testing.assert_allclose(2 * np.log(np.abs(label.weights[0][0, 0])), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_the_environments_of_a_marked_row_are_those_of_any_other(monkeypatch):
     model = zoo.built(sq.regions.chain(2), [sq.Legendre(3), sq.Categorical(3)], "complex64", 2)
@@ -93,6 +94,7 @@ def test_the_environments_of_a_marked_row_are_those_of_any_other(monkeypatch):
     zoo.assert_close(model, probs[1], masses / masses.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 def test_the_gradient_of_a_marked_row_is_that_of_any_other(monkeypatch):
     bases = [sq.Legendre(2), sq.Legendre(2)]
@@ -110,6 +112,7 @@ def test_the_gradient_of_a_marked_row_is_that_of_any_other(monkeypatch):
     assert (by_x * step).sum() == pytest.approx(slope, rel=1e-3)
 
 
+@pytest.mark.slow
 @zoo.on_both_back_ends
 def test_a_trace_and_a_clip_change_no_value(_backend):
     model = two_classes(60, label_first=False)
@@ -130,6 +133,7 @@ def test_a_traced_posterior_is_right_below_the_smallest_float():
     np.testing.assert_allclose(label.T, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_jitted_marginal_is_right_after_it_has_served_in_a_loss():
     marginal = jax.jit(lambda m: m.log_marginal(UNLABELLED[0]))
     dense = sq.compile(two_classes(60).circuit)

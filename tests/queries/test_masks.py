@@ -111,8 +111,19 @@ def test_impossible_rows_give_minus_infinity(model, gapped):
 @zoo.each("tree")
 def test_impossible_rows_add_nothing_to_a_gradient(model, gapped):
     x = zoo.states(model)
-    gradient = jax.jit(jax.grad(lambda m: m.log_prob(x).sum()))(gapped)
-    zoo.assert_gradient(gapped, gradient, lambda m: np.log(oracle.joint(m)[:2]).sum())
+
+    def expected(model):  # the gap leaves the weights far from unitary, so Z counts
+        masses = oracle.joint(model)
+        return np.log(masses[:2] / masses.sum()).sum()
+
+    nothing = np.zeros(x.shape[1], bool)
+    for query in (
+        lambda m: m.log_prob(x),
+        lambda m: m.log_marginal(x),
+        lambda m: m.log_conditional(x, ~nothing, nothing),
+    ):
+        gradient = jax.jit(jax.grad(lambda m, query=query: query(m).sum()))(gapped)
+        zoo.assert_gradient(gapped, gradient, expected)
 
 
 @zoo.each("tree")

@@ -28,6 +28,7 @@ def random_terms(model, seed, count=7, most=2):
     return [*terms, terms[-1]]
 
 
+@pytest.mark.slow
 @zoo.each("tree", "hadamard", "real", "odd", "mixture", "curves")
 def test_an_expectation(model):
     terms = random_terms(model, 0, most=2 if isinstance(model, sq.Mixture) else 4)
@@ -52,6 +53,7 @@ def test_generated_circuits(seed):
     np.testing.assert_allclose(value, dense.expectation(model, terms), atol=1e-9)
 
 
+@pytest.mark.slow
 @zoo.each("free")
 def test_gradients_by_weights_coefficients_and_matrices(model):
     def terms(coefficient, matrix):
@@ -71,6 +73,7 @@ def test_gradients_by_weights_coefficients_and_matrices(model):
     )
 
 
+@pytest.mark.slow
 @zoo.each("by hand")
 def test_the_gradient_where_layers_have_several_inputs_and_readers(model):
     terms = [(1, {2: np.eye(4, k=1), 3: X}), (0.5, {3: Z})]
@@ -78,6 +81,7 @@ def test_the_gradient_where_layers_have_several_inputs_and_readers(model):
     zoo.assert_gradient(model, gradient, lambda m: dense.expectation(m, terms).real, tangent=True)
 
 
+@pytest.mark.slow
 def test_an_expectation_has_a_second_derivative_in_forward_mode(x64):
     a, b = (
         zoo.built(sq.regions.chain(2), sq.Categorical(2), "float64", 2, seed) for seed in (0, 1)
@@ -92,6 +96,7 @@ def test_an_expectation_has_a_second_derivative_in_forward_mode(x64):
     assert found(0.0) == pytest.approx(np.diff(values, 2)[0] / 1e-8, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_chain_has_no_trouble_with_scales_and_takes_linear_work():
     spins = 400
     model = sq.networks.from_mps([np.array([0.6, 0.8]).reshape(1, 2, 1)] * spins, dtype="float32")
@@ -153,6 +158,7 @@ def test_the_entropy_of_all_but_a_few_variables_is_that_of_the_few():
     assert sq.networks.entropy(ghz, range(30)) == 0
 
 
+@pytest.mark.slow
 def test_entropies_and_their_gradient(x64):
     model = zoo.built(sq.regions.chain(3), sq.Categorical(2), "float64", width=2)
 

@@ -94,6 +94,7 @@ def test_all_variables_at_once_keep_an_unlikely_state_that_their_own_evidence_le
         np.testing.assert_allclose(probs, [[[0, 0.2, 0.8]] * 2], rtol=1e-4)
 
 
+@pytest.mark.slow
 @zoo.each("tree")
 def test_all_variables_at_once_have_the_gradient_of_each_alone(model):
     x, _ = zoo.every_marginal(model)

@@ -69,6 +69,7 @@ def test_completions(model):
         assert chi_square(drawn[number - 1 :: 2], expected) > PASSES
 
 
+@pytest.mark.slow
 @zoo.each("tree")
 def test_gradients_under_jit(model):
     x, likelihoods = evidence(model)

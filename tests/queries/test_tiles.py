@@ -45,12 +45,14 @@ def assert_marginals_and_gradient(model):
     )
 
 
+@pytest.mark.slow
 def test_a_generated_tree_with_free_weights_and_tiles_of_several_lanes(x64):
     graph = graphs.random_graph(6, 3, binary=True)
     circuit = sq.circuit.build(graph, sq.Categorical(2), width=2, unitary=False)
     assert_marginals_and_gradient(zoo.weighted(circuit, unitary=False))
 
 
+@pytest.mark.slow
 def test_posteriors(x64):
     model = zoo.built(sq.regions.chain(3), sq.Categorical(2), width=2)
     x, _ = zoo.every_marginal(model)

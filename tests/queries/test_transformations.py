@@ -70,6 +70,7 @@ def test_jit():
     np.testing.assert_array_equal(found["complete"][OBSERVED], X[OBSERVED])
 
 
+@pytest.mark.slow
 def test_vmap_over_models_rows_and_keys():
     models, rows, keys = [small(0), small(1)], np.stack([X, X[::-1]]), jax.random.split(KEY)
     stacked = jax.tree.map(lambda *weights: np.stack(weights), *models)
@@ -79,6 +80,7 @@ def test_vmap_over_models_rows_and_keys():
             zoo.assert_close(model, np.asarray(found[name])[n], expected)
 
 
+@pytest.mark.slow
 def test_grad_by_weights_values_and_bounds():
     # `log_box` is a difference of two marginals, and each further one would be compiled anew.
     left_out = {"sample", "complete", "log_marginal", "log_conditional"}

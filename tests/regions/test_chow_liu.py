@@ -64,7 +64,7 @@ def test_the_tree_is_binary_and_shallow_even_for_a_star(variables, rows, holes, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [((3, 2, 2), "Flatten"), ((0, 3), "at least"), ((1, 10_001), "10,000")]
+    ("shape", "message"), [((3,), "shape"), ((0, 3), "at least"), ((1, 10_001), "10,000")]
 )
 def test_bad_shapes_are_named(shape, message):
     with pytest.raises(ValueError, match=message):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::squnitary.tables.notes.TableWar
 
 
 # Without epochs the model is its start from the data, so only the queries need compiling.
+@pytest.mark.slow
 @parametrize_with_checks([DensityEstimator(epochs=0), Imputer(epochs=0), OutlierDetector(epochs=0)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
@@ -27,6 +28,7 @@ TRAINED_CHECKS = (
 )
 
 
+@pytest.mark.slow
 def test_scikit_learn_checks_on_a_trained_estimator():
     trained = DensityEstimator(width=4, components=1, epochs=1)
     run = set()

@@ -89,6 +89,7 @@ def test_samples_match_the_margins_and_the_group_means(case):
     np.testing.assert_allclose(*spreads, rtol=0.4)
 
 
+@pytest.mark.slow
 def test_samples_keep_the_relations_and_invent_nothing(case):
     train, drawn = case.train, case.drawn
     slope = np.polyfit(train.x, train.twice, 1)[0]
@@ -106,6 +107,7 @@ def test_samples_keep_the_relations_and_invent_nothing(case):
         assert table.handled_by.isin(STAFF).all() and table.box.equals(case.holed.box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, {"group": "b", "twice": None}, {"part": 100}])
 def test_sample_query_and_impute_agree(case, given):
     given = {

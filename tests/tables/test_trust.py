@@ -78,6 +78,7 @@ def test_a_rare_group_with_few_observed_values_gets_no_confident_wrong_ones(seed
     assert (model.impute(holes[984:], "median").period / truth).between(0.2, 5).mean() >= 0.75
 
 
+@pytest.mark.slow
 def test_pooled_completions_of_many_clusters_have_the_error_of_the_observed_cells():
     rng = np.random.default_rng(0)
     angle = rng.uniform(1, 12, 1200)

@@ -4,6 +4,7 @@ import re
 import jax
 import numpy as np
 import oracle
+import pytest
 
 import squnitary as sq
 from squnitary._compiler.lower.layout import layout_of
@@ -31,6 +32,7 @@ def test_a_run_resumes_on_a_mesh_that_divides_no_stack_and_back(fit, interrupt, 
     assert_close(fit(checkpoint=path), fit())
 
 
+@pytest.mark.slow
 def test_no_device_of_four_folds_holds_a_whole_stack_of_a_large_model():
     """As on an accelerator: the native kernels read whole weights. The step is only compiled."""
     circuit = sq.circuit.build(sq.regions.chain(130), sq.Categorical(16), width=16)

@@ -178,7 +178,7 @@ def test_memory_mapped_rows_are_not_copied(fit, rows, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"train": np.zeros((5, 2, 2))}, r"train has shape \(5, 2, 2\)"),
+        ({"train": np.zeros(5)}, r"train has shape \(5,\)"),
         ({"train": np.zeros((0, 4))}, "at least one row"),
         ({"train": [["a"] * 4]}, "real numbers"),
         ({"train": np.ma.masked_equal(np.eye(4), 1)}, "NaN instead"),

@@ -25,6 +25,7 @@ def start():
     return zoo.built(sq.regions.from_nested((((0, 1), (2, 3)), (4, 5))), sq.Categorical(2), width=4)
 
 
+@pytest.mark.slow
 def test_the_natural_gradient_finds_the_ground_state_and_resumes(x64, tmp_path):
     options = {"steps": 200, "progress": False}
     model, history = sq.minimize(start(), energy, **options)
@@ -41,6 +42,7 @@ def test_the_natural_gradient_finds_the_ground_state_and_resumes(x64, tmp_path):
         sq.minimize(start(), lambda m: m.weights[0].real.sum(), **options)
 
 
+@pytest.mark.slow
 def test_a_hadamard_circuit_learns_a_state_by_its_fidelity():
     """Its square matrices can only rotate, which no parent can do for them."""
     graph = sq.regions.chain(3)
@@ -54,6 +56,7 @@ def test_a_hadamard_circuit_learns_a_state_by_its_fidelity():
     assert np.vdot(dense.state(target), dense.state(model)).real > 0.9999
 
 
+@pytest.mark.slow
 def test_any_loss_keeps_a_total_and_stays_orthogonal_to_given_states(x64):
     model = sq.compile(sq.regions.chain(3), sq.Categorical(2), width=2, total=1, dtype="float64")
     terms = [(1.0, {0: dense.X, 1: dense.X}), (0.7, {1: dense.X, 2: dense.X}), (3, {0: dense.Z})]

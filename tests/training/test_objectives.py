@@ -94,6 +94,7 @@ def conditional_loss(module, batch):
     return -jax.vmap(module.log_density)(batch["y"], batch["context"])
 
 
+@pytest.mark.slow
 def test_a_module_gets_landing_on_its_circuit_and_adam_on_the_rest(tmp_path):
     module = Conditional(
         MODEL, eqx.nn.MLP(1, 4, 3, 1, jnp.tanh, key=jax.random.key(0)), jnp.array(0.5)

@@ -20,6 +20,7 @@ TARGET = np.complex64([1 + 2j, -1j, 0.5])
 X, Z = np.array([[0, 1], [1, 0]]), np.diag([1, -1])
 
 
+@pytest.mark.slow
 def test_a_sweep_follows_the_closure_and_compiles_once(compilations):
     def energy(model):
         return model.expectation(hamiltonian).real + shift

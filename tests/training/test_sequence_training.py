@@ -40,6 +40,7 @@ def test_the_start_of_a_continuous_basis_has_the_marginal():
     assert -np.mean(started.log_prob(rows)) / 16 == pytest.approx(entropy, abs=0.1)
 
 
+@pytest.mark.slow
 def test_fit_learns_from_a_random_start_and_resumes(tmp_path):
     options = OPTIONS | {"initialize": False}
     model, history = sq.fit(MODEL, ROWS, **options)
