@@ -1,28 +1,30 @@
-"""Ground states of the transverse-field Ising model, beside quimb's DMRG on the same cores.
+"""Ground states of the transverse-field Ising model, beside block2's DMRG on the same cores.
 
-    python benchmarks/ground_states.py [ring] [lattice]
+    python -m venv PEERS && PEERS/bin/pip install block2
+    python benchmarks/ground_states.py PEERS/bin/python [ring] [lattice]
 
-The energy is −Σ ZZ − h Σ X with periodic boundaries. Each row is the error after one more
-sweep, and times run from the start of building the Hamiltonian. quimb's include its compiling,
-but not measuring its energies. The exact energies and those of the neural states are VarBench's.
+The energy is −Σ ZZ − h Σ X with periodic boundaries. Each row is the error after one more sweep,
+and times run from the start of building the Hamiltonian. block2's leave out measuring its energies.
+The exact energies and those of the neural states are VarBench's.
 """
 
 import argparse
+import json
+import os
+import subprocess
 import time
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import quimb.tensor as qtn
 
 import squnitary as sq
 from squnitary.operators import pauli
 
-X = np.array([[0.0, 1], [1, 0]])
-Z = np.diag([1.0, -1])
 SIDE = 6
-DMRG_SWEEPS = 6  # at most, for each bond
 
 Result = tuple[str, float, float]  # the method, its energy, and the seconds from its start
 
@@ -46,7 +48,7 @@ def folded(count: int) -> list[int]:
 def ring() -> System:
     bonds = [(i, (i + 1) % 32) for i in range(32)]
     graph = sq.regions.balanced_tree(32)
-    return System(graph, bonds, 1, -40.7600324942, -40.75763, [16, 32], [16, 32], folded(32))
+    return System(graph, bonds, 1, -40.7600324942, -40.75763, [16, 32], [16, 32, 48], folded(32))
 
 
 def lattice() -> System:
@@ -65,7 +67,7 @@ def lattice() -> System:
 
     graph = sq.regions.from_nested(halves(sites))
     order = sites[folded(SIDE)].ravel().tolist()
-    return System(graph, bonds, 3, -115.2327073, -115.23165, [32, 64], [32, 64], order)
+    return System(graph, bonds, 3, -115.2327073, -115.23165, [32, 64], [32, 64, 128], order)
 
 
 def ours(system: System) -> Iterator[Result]:
@@ -86,47 +88,22 @@ def ours(system: System) -> Iterator[Result]:
             yield f"`minimize`, width {width}", energy, seconds
 
 
-def dmrg(system: System) -> Iterator[Result]:
-    began = time.perf_counter()
-    hamiltonian = as_mpo(system)
-    start = qtn.MPS_rand_state(len(system.order), 8, seed=0)
-    solver = qtn.DMRG2(hamiltonian, p0=start)
-    for size in system.bond_sizes:
-        for sweep in range(DMRG_SWEEPS):
-            solver.solve(tol=1e-6, bond_dims=[size], cutoffs=1e-12, max_sweeps=1)
-            paused = time.perf_counter()
-            # The solver's own figure is from before its last truncation.
-            state = solver.state
-            energy = (state.H @ hamiltonian.apply(state)) / (state.H @ state)
-            yield f"quimb's DMRG, bond {size}", float(np.real(energy)), paused - began
-            began += time.perf_counter() - paused
-            if sweep and abs(solver.energies[-1] - solver.energies[-2]) < 1e-6:
-                break
-
-
-def as_mpo(system: System) -> Any:
-    """Between two sites: nothing yet, a finished term, or the Z of a spin that awaits a partner."""
+def dmrg(python: str, system: System) -> Iterator[Result]:
     place = {spin: position for position, spin in enumerate(system.order)}
-    pairs = {tuple(sorted((place[a], place[b]))) for a, b in system.bonds}
-
-    def states(cut: int) -> list[Any]:
-        return ["before", "after", *sorted({a for a, b in pairs if a < cut <= b})]
-
-    tensors = []
-    for site in range(len(place)):
-        left = states(site)
-        right = states(site + 1)
-        tensor = np.zeros((len(left), len(right), 2, 2))
-        tensor[0, 1] = -system.field * X
-        for row, state in enumerate(left):
-            if state in right:
-                tensor[row, right.index(state)] = np.eye(2)
-            if (state, site) in pairs:
-                tensor[row, 1] = -Z
-        if site in right:
-            tensor[0, right.index(site)] = Z
-        tensors.append(tensor)
-    return qtn.MatrixProductOperator([tensors[0][0], *tensors[1:-1], tensors[-1][:, 1]])
+    given = {
+        "sites": len(place),
+        "pairs": [sorted((place[a], place[b])) for a, b in system.bonds],
+        "field": system.field,
+        "sizes": system.bond_sizes,
+        "threshold": 1e-8
+        if system.field == 1
+        else 1e-4,  # of its eigensolver, well below the error
+        "threads": len(os.sched_getaffinity(0)),
+    }
+    command = [python, Path(__file__).with_name("peer_dmrg.py"), json.dumps(given)]
+    for line in subprocess.check_output(command, text=True).splitlines():
+        size, energy, seconds = json.loads(line)
+        yield f"block2, bond {size}", energy, seconds
 
 
 SYSTEMS = {"ring": ring, "lattice": lattice}
@@ -134,12 +111,14 @@ SYSTEMS = {"ring": ring, "lattice": lattice}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", help="a Python that has block2")
     parser.add_argument("systems", nargs="*", default=list(SYSTEMS))
     jax.config.update("jax_enable_x64", True)
     print("| system | method | relative error | seconds |\n|---|---|--:|--:|")
-    for name in parser.parse_args().systems:
+    given = parser.parse_args()
+    for name in given.systems:
         system = SYSTEMS[name]()
-        for method in (ours, dmrg):
+        for method in (ours, partial(dmrg, given.peers)):
             for label, energy, seconds in method(system):
                 error = 1 - energy / system.exact
                 print(f"| {name} | {label} | {error:.1e} | {seconds:.1f} |", flush=True)

@@ -1,6 +1,7 @@
 """Text beside n-grams and a hidden Markov model; proteins beside independent sites and a tree.
 
 python benchmarks/sequences.py text input.txt.gz
+python benchmarks/sequences.py constrained input.txt.gz
 python benchmarks/sequences.py proteins family.a2m.gz
 
 Every option of every method is chosen on the validation part.
@@ -8,6 +9,7 @@ Every option of every method is chosen on the validation part.
 
 import argparse
 import gzip
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +21,9 @@ from scipy.sparse import csgraph
 
 import squnitary as sq
 
-LETTERS = 27
+ALPHABET = " abcdefghijklmnopqrstuvwxyz"
+LETTERS = len(ALPHABET)
+WINDOW = 40  # symbols under a constraint
 ROW = 128  # symbols
 RESIDUES = "-ACDEFGHIKLMNPQRSTVWY"
 SAME_CLUSTER = 0.8  # the share of equal sites that joins two proteins
@@ -46,26 +50,67 @@ def bits_of(model: sq.Model | sq.SequenceModel, x: np.ndarray) -> float:
     return -float(model.log_prob(x).sum()) / x.size / np.log(2)
 
 
-def text(path: Path, width: int, epochs: int) -> Iterator[str]:
-    """Letters and the space. The first 90% train, and each later 5% is scored as one sequence."""
+def text_parts(path: Path) -> list[np.ndarray]:
+    """Letters and the space: the first 90% to train on, and 5% each for validation and the test."""
     letters = re.sub("[^a-z]+", " ", read(path).lower())
     symbols = np.maximum(np.frombuffer(letters.encode(), np.uint8).astype(int) - ord("a") + 1, 0)
-    train, validation, test = np.split(symbols, [len(symbols) * 18 // 20, len(symbols) * 19 // 20])
+    return np.split(symbols, [len(symbols) * 18 // 20, len(symbols) * 19 // 20])
 
-    def rows(part: np.ndarray) -> np.ndarray:
-        return part[: len(part) // ROW * ROW].reshape(-1, ROW)
+
+def rows(part: np.ndarray) -> np.ndarray:
+    return part[: len(part) // ROW * ROW].reshape(-1, ROW)
+
+
+def fitted_chain(
+    train: np.ndarray, validation: np.ndarray, width: int, epochs: int
+) -> sq.SequenceModel:
+    start = sq.SequenceModel(sq.Categorical(LETTERS), width=width)
+    options = {"epochs": epochs, "batch_size": 128, "progress": False}
+    return sq.fit(start, rows(train), validation=rows(validation), **options)[0]
+
+
+def constrained(path: Path, width: int, epochs: int) -> Iterator[str]:
+    """Bits per character of the test text's windows that hold a word, given that they hold it.
+
+    A hidden Markov model with twice as many real states takes as many operations for a symbol.
+    """
+    train, validation, test = text_parts(path)
+    chain = fitted_chain(train, validation, width, epochs)
+    hidden = min(hidden_markov(rows(train), 2 * width), key=lambda bits: bits(validation))
+    move, emit = hidden.args
+    windows = np.lib.stride_tricks.sliding_window_view(test, WINDOW)[::5]
+    texts = ["".join(ALPHABET[symbol] for symbol in window) for window in windows]
+    yield "| word | windows | `SequenceModel` | hidden Markov model |\n|---|--:|--:|--:|"
+    for word in "king", "love", "father":
+        x = windows[[word in text for text in texts]]
+        given, _ = chain.constrain(sq.constraints.regex(f".*{word}.*", ALPHABET), WINDOW)
+        # By the letters of the word that have been matched. No word here repeats its first letter.
+        beliefs = np.eye(len(word) + 1, 1) * np.full(len(move), 1 / len(move))
+        for _ in range(WINDOW):
+            following = np.zeros_like(beliefs)
+            for matched, letter in itertools.product(range(len(word) + 1), ALPHABET):
+                after = (
+                    matched + 1 if word[matched : matched + 1] == letter else int(letter == word[0])
+                )
+                following[matched if matched == len(word) else after] += (
+                    beliefs[matched] * emit[ALPHABET.index(letter)]
+                )
+            beliefs = following @ move
+        of_hidden = np.mean(list(map(hidden, x))) + np.log2(beliefs[-1].sum()) / WINDOW
+        yield f"| {word} | {len(x)} | {bits_of(given, x):.3f} | {of_hidden:.3f} |"
+
+
+def text(path: Path, width: int, epochs: int) -> Iterator[str]:
+    """The validation and the test part are each scored as one sequence."""
+    train, validation, test = text_parts(path)
 
     def chain() -> list[Bits]:
-        start = sq.SequenceModel(sq.Categorical(LETTERS), width=width)
-        options = {"epochs": epochs, "batch_size": 64, "clip": None, "progress": False}
-        return [
-            partial(bits_of, sq.fit(start, rows(train), validation=rows(validation), **options)[0])
-        ]
+        return [partial(bits_of, fitted_chain(train, validation, width, epochs))]
 
     methods: dict[str, Method] = {
         f"Kneser-Ney {order}-gram": partial(kneser_ney, train, order) for order in (3, 4, 5)
     }
-    methods[f"hidden Markov model, {width} states"] = partial(hidden_markov, rows(train), width)
+    methods["hidden Markov model, 96 states"] = partial(hidden_markov, rows(train), 96)
     methods[f"`SequenceModel`, width {width}"] = chain
     return compare(methods, validation, test)
 
@@ -198,11 +243,11 @@ def tree_of_sites(train: np.ndarray, is_connected: bool) -> list[Bits]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["text", "proteins"])
+    parser.add_argument("part", choices=["text", "constrained", "proteins"])
     parser.add_argument("path", type=Path)
     parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--epochs", type=int, default=5)
     given = parser.parse_args()
-    is_text = given.part == "text"
-    for line in text(given.path, given.width, given.epochs) if is_text else proteins(given.path):
+    of_text = {"text": text, "constrained": constrained}.get(given.part)
+    for line in of_text(given.path, given.width, given.epochs) if of_text else proteins(given.path):
         print(line, flush=True)
