@@ -5,14 +5,17 @@ INSTALLED := .venv/.installed
 NATIVE := squnitary/_compiler/native
 VECTOR_BYTES ?= 16
 THREADED_TESTS ?= tests/native/test_concurrency.py tests/native/test_probe.py
-SANITISED_TESTS ?= $(THREADED_TESTS) tests/native/test_boundary.py tests/queries/test_soft_evidence.py
+SANITISED_TESTS ?= $(THREADED_TESTS) tests/native/test_boundary.py tests/queries/test_soft_evidence.py \
+	tests/native/test_sequence_kernel.py tests/native/test_changes.py tests/queries/test_mode.py
 SANITISED_BUILD = CXX=g++ $(BIN)/python $(NATIVE)/build.py --vector-bytes $(VECTOR_BYTES) --objects build/objects
 PORTABLE_TESTS ?= $(addprefix tests/queries/test_,$(addsuffix .py,\
 	exact posterior continuous soft_evidence masks sampling leave_one_out lost_units hard_models))
 CUDA := .venv-cuda
+ARM := build/arm
+ARM_TESTS ?= tests/native/test_shapes.py tests/native/test_sequence_kernel.py tests/native/test_probe.py
 CPP := $(wildcard $(NATIVE)/kernels/*)
 
-.PHONY: demo test test-slow test-portable lint sanitise sanitise-threads h100 notebooks install
+.PHONY: demo test test-slow test-portable lint sanitise sanitise-threads test-arm h100 notebooks docs wheel install
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/demo.py
@@ -51,6 +54,16 @@ sanitise-threads: $(INSTALLED)
 		LD_PRELOAD="$$(g++ -print-file-name=libtsan.so)" \
 		$(BIN)/python -m pytest --capture=sys $(THREADED_TESTS)
 
+# The kernels' tests on an emulated ARM CPU. It needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-arm: $(INSTALLED) $(ARM)/python
+	CXX=aarch64-linux-gnu-g++ $(BIN)/python $(NATIVE)/build.py --vector-bytes 16 --objects build/objects --output $(ARM)
+	SQUNITARY_KERNELS=$(abspath $(ARM)/kernels_16.so) $(ARM)/python -m pytest \
+		-W error::RuntimeWarning:squnitary -m "not portable and not slow" $(ARM_TESTS)
+
+$(ARM)/python:
+	mkdir -p $(ARM)
+	PYTHON=$(BIN)/python scripts/arm_python.sh $(ARM)
+
 # Compiles for an H100, which need not be here, and fails above the budgets. Its environment holds
 # only what a machine with a GPU must have. The counts depend on XLA's version, so that is fixed.
 h100: $(CUDA)/.installed
@@ -64,6 +77,18 @@ $(CUDA)/.installed:
 
 notebooks: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+# The manual as a site, in build/docs. A warning is an error.
+docs: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check furo latex2mathml myst-nb sphinx
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
+# A Linux wheel in dist/, with the manylinux tag that its libraries allow.
+wheel: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 install: $(INSTALLED)
 
