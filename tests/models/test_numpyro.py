@@ -41,7 +41,8 @@ def test_nuts_finds_the_posterior_under_it_as_a_prior():
     start = sq.compile(sq.regions.chain(2), bases, width=2)
     model = sq.initialize(start, np.random.default_rng(0).normal([2.5, 0], 0.5, (200, 2)))
     prior = sq.to_numpyro(model)
-    np.testing.assert_allclose(biject_to(prior.support)(np.array([50.0, 50.0])), [4, 50])
+    far = biject_to(prior.support)(np.array([50.0, 50.0]))
+    np.testing.assert_allclose(far, [4, 50], rtol=1e-6)  # NumPyro stays an epsilon inside
 
     def experiment():
         theta = numpyro.sample("theta", prior)
