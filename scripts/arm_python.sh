@@ -14,7 +14,7 @@ version=$(readlink "$root/usr/bin/python3" | sed 's/python//')
 "${PYTHON:-python3}" -m pip install --quiet --disable-pip-version-check --target "$root/packages" \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
     --platform manylinux2014_aarch64 --python-version "$version" --only-binary :all: \
-    jax equinox lazy-loader optax tqdm hypothesis platformdirs pytest pytest-xdist
+    jax equinox lazy-loader optax tqdm hypothesis msgspec pooch pytest pytest-xdist
 cat > "$root/python" <<LAUNCHER
 #!/bin/sh
 PYTHONPATH="$root/packages:." exec qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3" "\$@"
