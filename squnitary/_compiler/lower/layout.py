@@ -139,11 +139,6 @@ class Layout:
 
         return {layer: weight(layer, place) for layer, place in self.places.items()}
 
-    def without_spares(self, stacks: Sequence[Array]) -> list[Array]:
-        """The stacks, less the matrices that were appended to divide them among devices."""
-        pairs = zip(stacks, self.stacks, strict=True)
-        return [array[: stack.shape[0]] for array, stack in pairs]
-
     def require_shapes(self, stacks: Sequence[Array]) -> None:
         """Raise a ValueError unless these are the stacks of the circuit."""
         expected = [stack.shape for stack in self.stacks]
