@@ -223,10 +223,15 @@ def namespace(*arrays: Array) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def constant(array: Array) -> Array:
+    """The same values with no derivative. A NumPy array stays one."""
+    return array if namespace(array) is np else jax.lax.stop_gradient(array)
+
+
 def size_of(array: Array) -> Array:
     """max(|Re|, |Im|): within √2 of the modulus, and far cheaper. It has no derivative."""
     xp = namespace(array)
-    array = array if xp is np else jax.lax.stop_gradient(array)
+    array = constant(array)
     return xp.maximum(abs(array.real), abs(array.imag)) if xp.iscomplexobj(array) else abs(array)
 
 
@@ -266,9 +271,7 @@ def log_square(value: jax.Array, exponent: jax.Array | int = 0) -> jax.Array:
 
 def log_ratio(above: Array, below: Array) -> Array:
     """above − below, for logarithms. Where `above` is −inf, `below` gets no gradient either."""
-    if namespace(above, below) is np:
-        return above - below
-    return above - jnp.where(above == -np.inf, jax.lax.stop_gradient(below), below)
+    return above - namespace(above, below).where(above == -np.inf, constant(below), below)
 
 
 def log_sum(logs: jax.Array) -> jax.Array:

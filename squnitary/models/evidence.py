@@ -14,7 +14,7 @@ import numpy as np
 from squnitary import _planar
 from squnitary._compiler.blocks import count_rows
 from squnitary._compiler.lower.nodes import is_one_hot
-from squnitary._compiler.numbers import Array, exponent_of, namespace, times_power_of_two
+from squnitary._compiler.numbers import Array, constant, exponent_of, namespace, times_power_of_two
 from squnitary._compiler.queries import request as requests
 from squnitary._compiler.queries.request import Request, domains, missing_and_free
 from squnitary._compiler.rows import by_rows, is_concrete, is_on_host, runs
@@ -246,7 +246,7 @@ def _is_positive(array: Array) -> Array:
     is_finite = xp.isfinite(array).all((1, 2))
     array = xp.where(is_finite[:, None, None], array, 0)
     eigenvalues = np.linalg.eigvalsh if xp is np else partial(factorised, jnp.linalg.eigvalsh)
-    values = eigenvalues(array if xp is np else jax.lax.stop_gradient(array))
+    values = eigenvalues(constant(array))
     slack = _ROUNDING * abs(values).max(1)
     is_hermitian = abs(array - array.conj().mT).max((1, 2)) <= slack
     return is_finite & is_hermitian & (values[:, 0] >= -slack)

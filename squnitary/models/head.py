@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from squnitary._compiler.numbers import log_ratio, namespace
+from squnitary._compiler.numbers import constant, log_ratio, namespace
 from squnitary._compiler.queries import likelihood
 from squnitary._compiler.queries.components import Components, most_rows
 from squnitary._compiler.queries.request import Request, domains
@@ -73,7 +73,7 @@ class Head(eqx.Module):
         for row, variable, _ in np.argwhere(~(logits < np.inf))[:1] if is_concrete(logits) else ():
             raise ValueError(f"logits holds NaN or +inf for variable {variable} in row {row}.")
         # A variable's logits may all move together, so their largest is made 0.
-        largest = _constant(logits).max(2, keepdims=True)
+        largest = constant(logits).max(2, keepdims=True)
         self._logits = logits - xp.where(largest == -np.inf, 0, largest)
 
     @query
@@ -142,7 +142,7 @@ def _request(logits: Array) -> Request:
     xp = namespace(logits)
     rows, variables, _ = logits.shape
     logits = xp.pad(logits, [(0, 0), (1, 0), (0, 0)])  # entry 0 allows everything
-    exponents = xp.ceil(_constant(logits) / math.log(2))
+    exponents = xp.ceil(constant(logits) / math.log(2))
     exponents = xp.where(exponents > _LEAST_EXPONENT, exponents, 0)
     return Request(
         np.full((rows, variables), np.nan, logits.dtype),
@@ -163,10 +163,6 @@ def _probs(components: Components, logits: Array) -> tuple[Array, Array]:
     [probs] = pull_back(jnp.ones_like(log_norm))
     is_possible = jnp.isfinite(log_norm)[:, None, None]
     return jnp.where(is_possible, jnp.where(probs < 0, 0, probs), jnp.nan), log_norm
-
-
-def _constant(array: Array) -> Array:
-    return array if isinstance(array, np.ndarray) else jax.lax.stop_gradient(array)
 
 
 def _as_integers(rows: Array) -> Array:
