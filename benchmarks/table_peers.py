@@ -86,7 +86,7 @@ def gaussian_mixture(train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
     grid = itertools.product(sizes, (1e-6, 1e-4, 1e-2))
     models = [GaussianMixture(size, reg_covar=ridge, random_state=0) for size, ridge in grid]
     best = max(models, key=lambda model: model.fit(inner).score(valid)).fit(train)
-    return {"gaussian_mixture": np.log(sd).sum() - best.score(test), "gaussians": best.n_components}
+    return {"test_nll": np.log(sd).sum() - best.score(test), "gaussians": best.n_components}
 
 
 def anomaly_scores(x: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,17 +1,19 @@
 """Tables with default settings, beside other methods: imputation, draws, anomalies and more.
 
-    python benchmarks/tables.py FOLDER [--only nltcs penguins] [--parts binary] [-o results.jsonl]
+    python benchmarks/tables.py FOLDER [--only nltcs penguins] [--parts binary] [--seeds 0 1 2]
 
-FOLDER holds tables/NAME.csv.gz for adult, magic and beijing; anomalies/NAME.npz, with rows X and
-labels y; and the binary sets, as [binary/]NAME.npz or as [datasets/]NAME/NAME.SPLIT.data. The
+FOLDER holds tables/NAME.csv.gz for adult, magic, beijing and default; anomalies/NAME.npz, with rows
+X and labels y; and the binary sets, as [binary/]NAME.npz or as [datasets/]NAME/NAME.SPLIT.data. The
 other tables are read from the packages of the `benchmarks` extra.
 
-Each result is a line of JSON, printed and appended to the output when its set is done. Sets that
-the output already holds are skipped, so a run can be stopped and resumed. A summary of the output
-ends each run.
+The data and the removed cells are always the same, and a seed is the `random_state` of our methods.
+The other methods run with seed 0 only. Each result is a line of JSON, printed and appended to the
+output when its set is done. Sets that the output already holds are skipped, so a run can be stopped
+and resumed. The means over the seeds end each run.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -21,7 +23,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -42,7 +43,6 @@ from table_judges import detection, nearer_to_training, pooled_slope
 from table_peers import Design, anomaly_scores, gaussian_copula, gaussian_mixture, miss_forest
 
 import squnitary as sq
-from squnitary.tables.fitting import learning
 
 Result = dict[str, Any]
 
@@ -92,31 +92,19 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return result, round(time.process_time() - start, 1)
 
 
-def with_start(train: Any, validation: Any = None) -> tuple[Any, Any]:
-    """A fitted estimator, and one that is fitted alike but without the training."""
-    with mock.patch.object(learning, "train", lambda circuit, start, *_: start):
-        start = sq.tables.DensityEstimator().fit(train, validation=validation)
-    return sq.tables.DensityEstimator().fit(train, validation=validation), start
-
-
-def binary(name: str, folder: Path) -> Iterator[Result]:
-    """The likelihood of a binary set, before and after training, and LearnSPN's published one."""
+def binary(name: str, folder: Path, seed: int) -> Iterator[Result]:
+    """The likelihood of a binary set, and LearnSPN's published one."""
     train, valid, test = read_binary(folder, name)
-    model, start = with_start(train, valid)
-    yield {
-        "start_nll": -start.score(test),
-        "test_nll": -model.score(test),
-        "learnspn": LEARNSPN[name],
-        "model": repr(model.model_),
-    }
+    model = sq.tables.DensityEstimator(random_state=seed).fit(train, validation=valid)
+    yield {"method": "squnitary", "test_nll": -model.score(test), "learnspn": LEARNSPN[name]}
 
 
-def imputation(name: str, folder: Path) -> Iterator[Result]:
+def imputation(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """Errors on removed cells. Every method sees only the rest."""
     truth = read_mixed(folder, name, IMPUTED_ROWS)
     removed = truth.notna() & (np.random.default_rng(0).random(truth.shape) < HOLES)
     holes = truth.mask(removed)
-    imputer = sq.tables.Imputer()
+    imputer = sq.tables.Imputer(random_state=seed)
     guess, seconds = timed(lambda: imputer.fit_transform(holes))
     intervals = imputer.intervals(holes, LEVEL)
     bounds = {
@@ -138,12 +126,12 @@ def imputation(name: str, folder: Path) -> Iterator[Result]:
     yield {"method": "IterativeImputer", **figures, "cpu_seconds": seconds}
 
 
-def multiple_imputation(name: str, folder: Path) -> Iterator[Result]:
+def multiple_imputation(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """The slope of y on x, whose true value is 1, and how often its 95% interval covers that."""
 
     def ours(holes: pd.DataFrame) -> list[Any]:
-        model = sq.tables.Imputer().fit(holes).model_
-        return [model.impute(holes, "draw", seed) for seed in range(DRAWS)]
+        model = sq.tables.Imputer(random_state=seed).fit(holes).model_
+        return [model.impute(holes, "draw", seed * DRAWS + n) for n in range(DRAWS)]
 
     def linear(holes: pd.DataFrame) -> list[Any]:
         imputers = (IterativeImputer(sample_posterior=True, random_state=n) for n in range(DRAWS))
@@ -156,27 +144,30 @@ def multiple_imputation(name: str, folder: Path) -> Iterator[Result]:
         yield {"method": method, "slope": slopes.mean(), "covered": covered, "of": REPLICATIONS}
 
 
-def draws(name: str, folder: Path) -> Iterator[Result]:
+def draws(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """Whether draws can be told from the complete training rows, and whether they copy them."""
     table = read_mixed(folder, name).dropna()
     unseen = table[: len(table) // 10]
     train = table[len(unseen) :]
-    methods = {
-        method: (model.sample(len(train), random_state=0), {"unseen_nll": -model.score(unseen)})
-        for method, model in zip(("squnitary", "its start"), with_start(train), strict=True)
-    }
-    methods["Gaussian copula"] = gaussian_copula(train, len(train), np.random.default_rng(0)), {}
-    for method, (drawn, more) in methods.items():
+
+    def judged(drawn: pd.DataFrame) -> Result:
         nearer = nearer_to_training(train[: len(unseen)], unseen, drawn)
-        yield {"method": method, "detection": detection(train, drawn), "nearer": nearer, **more}
+        return {"detection": detection(train, drawn), "nearer": nearer}
+
+    model = sq.tables.DensityEstimator(random_state=seed).fit(train)
+    drawn = model.sample(len(train), random_state=seed)
+    yield {"method": "squnitary", **judged(drawn), "unseen_nll": -model.score(unseen)}
+    drawn = gaussian_copula(train, len(train), np.random.default_rng(0))
+    yield {"method": "Gaussian copula", **judged(drawn)}
 
 
-def anomalies(name: str, folder: Path) -> Iterator[Result]:
+def anomalies(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """The area under the ROC curve, of detectors that are fitted with the anomalies in."""
     x, is_anomaly = read_anomalies(folder, name)
-    scores = {"squnitary": -sq.tables.OutlierDetector().fit(x).score_samples(x)}
-    scores |= anomaly_scores(x)
-    yield {method: roc_auc_score(is_anomaly, own) for method, own in scores.items()}
+    scores = -sq.tables.OutlierDetector(random_state=seed).fit(x).score_samples(x)
+    yield {"method": "squnitary", "auc": roc_auc_score(is_anomaly, scores)}
+    for method, scores in anomaly_scores(x).items():
+        yield {"method": method, "auc": roc_auc_score(is_anomaly, scores)}
 
 
 def errors(truth: pd.DataFrame, guess: pd.DataFrame, removed: pd.DataFrame) -> Result:
@@ -202,17 +193,18 @@ def coverage(truth: pd.DataFrame, removed: pd.DataFrame, bounds: dict[str, Any])
     return {"coverage": pd.concat(inside).mean(), "length": pd.concat(lengths).median()}
 
 
-def likelihood(name: str, folder: Path) -> Iterator[Result]:
+def likelihood(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """Rounding is undone with uniform noise, or either model could gain by piling mass on ties."""
     steps = CONTINUOUS[name]
     x = read_mixed(folder, name, MOST_ROWS)[list(steps)].dropna().to_numpy(float)
     x = x + np.random.default_rng(0).uniform(-0.5, 0.5, x.shape) * list(steps.values())
     train, test = np.split(x, [int(0.8 * len(x))])
-    ours = sq.tables.DensityEstimator().fit(train)
-    yield {"squnitary": -ours.score(test), **gaussian_mixture(train, test)}
+    ours = sq.tables.DensityEstimator(random_state=seed).fit(train)
+    yield {"method": "squnitary", "test_nll": -ours.score(test)}
+    yield {"method": "Gaussian mixture", **gaussian_mixture(train, test)}
 
 
-def speed(name: str, folder: Path) -> Iterator[Result]:
+def speed(name: str, folder: Path, seed: int) -> Iterator[Result]:
     """The wall time of `squnitary fit` on diamonds in a new process, and of importing libraries."""
     rows, _, holes = name.partition("-")
     table = read_mixed(folder, "diamonds", int(rows)).convert_dtypes()
@@ -224,7 +216,7 @@ def speed(name: str, folder: Path) -> Iterator[Result]:
             "wall_seconds": ["-m", "squnitary", "fit", "table.csv", "-o", "model.npz", "-q"],
         }
         cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        result = {}
+        result: Result = {"method": "squnitary"}
         for figure, words in commands.items():
             start = time.perf_counter()
             subprocess.run([sys.executable, *words], cwd=scratch, check=True, env=cold)
@@ -250,10 +242,10 @@ def as_line(result: Result) -> str:
 
 
 def summary(results: pd.DataFrame) -> str:
-    """A table for each part."""
-    parts = results.groupby("part", sort=False)
-    tables = (rows.drop(columns="part").dropna(axis=1, how="all") for _, rows in parts)
-    return "".join(f"\n{table.to_string(index=False, na_rep='')}\n" for table in tables)
+    """A table for each part, with the means over the seeds."""
+    means = results.drop(columns="seed").groupby(["part", "set", "method"], sort=False).mean()
+    tables = (rows.dropna(axis=1, how="all") for _, rows in means.groupby("part", sort=False))
+    return "".join(f"\n{table.round(3).to_string(na_rep='')}\n" for table in tables)
 
 
 def main() -> None:
@@ -265,18 +257,23 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=sets, default=sets)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--no-peers", action="store_true", help="run only our methods")
     parser.add_argument("-o", "--output", type=Path, default=Path("tables-results.jsonl"))
     arguments = parser.parse_args()
     lines = arguments.output.read_text("utf-8").splitlines() if arguments.output.exists() else []
-    done = {(result["part"], result["set"]) for result in map(json.loads, lines)}
-    for part in arguments.parts:
+    done = {(result["seed"], result["part"], result["set"]) for result in map(json.loads, lines)}
+    for seed, part in itertools.product(arguments.seeds, arguments.parts):
         run, names = PARTS[part]
         for name in names:
-            if name not in arguments.only or (part, name) in done:
+            if name not in arguments.only or (seed, part, name) in done:
                 continue
             jax.clear_caches()  # so that every set pays for its own compilation
-            results = run(name, arguments.folder)
-            text = "".join(as_line({"part": part, "set": name} | result) for result in results)
+            # Each part gives our result first, and the others only if it is asked for more.
+            count = 1 if seed or arguments.no_peers else None
+            results = itertools.islice(run(name, arguments.folder, seed), count)
+            place = {"seed": seed, "part": part, "set": name}
+            text = "".join(as_line(place | result) for result in results)
             print(text, end="", flush=True)
             with arguments.output.open("a", encoding="utf-8") as output:
                 output.write(text)

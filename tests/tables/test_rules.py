@@ -105,6 +105,18 @@ def test_a_tight_relation_keeps_its_noise_in_either_direction(amounts, rng, form
         assert (result.x - result.eval(formula)).std() == pytest.approx(0.1, rel=0.2)
 
 
+@pytest.mark.parametrize("formula", ["exp(x / 60)", "x + x**2 / 100", "log(x)"])
+def test_the_misfit_of_a_curve_is_no_residual(rng, formula):
+    frame = pd.DataFrame({"x": rng.uniform(50, 200, N)})
+    assert not schema_of(frame.assign(y=frame.eval(formula))).of_kind(Residual)
+
+
+@pytest.mark.parametrize("formula", ["1.8 * x + 32", "x**1.5"])
+def test_rounding_is_not_taken_for_the_misfit_of_a_curve(rng, formula):
+    frame = pd.DataFrame({"x": rng.integers(70, 150, N)})
+    assert schema_of(frame.assign(y=frame.eval(formula).round())).of_kind(Residual)
+
+
 @pytest.mark.parametrize("slip", [0.01, 5, 5000])
 def test_one_slip_loses_no_rule_and_gives_it_a_rate(amounts, rng, slip):
     amounts["x"] = (amounts.a + amounts.c).round(2) + slip * (amounts.index == 7)

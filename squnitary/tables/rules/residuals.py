@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 
 from squnitary.tables.columns.cells import SECONDS
@@ -36,7 +37,9 @@ from squnitary.tables.rules.rule import (
 # A gain is the entropy of a target less that of its residual, in nats.
 _LEAST_GAIN = 2.0  # for a relation that is no order: the residual has about an eighth of the spread
 _TIGHT_GAIN = 1.5
+_CLOSE_GAIN = 4.5  # from which even a curve is better kept as a line and its misfit
 _LEAST_CLARITY = 3  # or solving for a term would magnify the residual's noise
+_CURVED = 0.9  # the rank correlation between the residuals of rows with neighbouring bases
 _BONUS = 0.3  # by which the more natural of two rules may gain less
 _LEVELS = np.linspace(0.01, 0.99, 15)  # of the quantiles that estimate an entropy
 _LEAST_MASS = 1e-10  # below which the difference of two levels has too few digits
@@ -276,9 +279,20 @@ def _of_relation(columns: Columns, values: Values, relation: Relation) -> Iterat
         gain = _gain(columns, values, rule)
         if gain >= _LEAST_GAIN and (best is None or gain > best.gain + 0.05):
             best = _Candidate(gain, rule)
-    if best is not None:
+    if best and (best.gain > _CLOSE_GAIN or not _follows_curve(columns, values, best.rule)):
         # Each weight was fitted, and an order of the same pair says more.
         yield best._replace(gain=best.gain - 0.1 * len(members) - _BONUS)
+
+
+def _follows_curve(columns: Columns, values: Values, rule: Residual) -> bool:
+    """Whether the residual is no noise, but the misfit of a curve such as y = exp(x).
+
+    Clusters would be spent on following it. On the scale of ranks, that curve is a straight line.
+    """
+    # Rows with equal inputs would make mere rounding look like a smooth curve.
+    _, in_order_of_base = np.unique(rule.base(values), return_index=True)
+    residuals = pd.Series(rule.residuals(columns, values)[in_order_of_base]).dropna()
+    return residuals.nunique() > LEAST_ROWS and residuals.rank().autocorr() > _CURVED
 
 
 def _gain(columns: Columns, values: Values, rule: Residual) -> float:
