@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 import squnitary as sq
+import squnitary.training  # now and not lazily, since neither side's imports are timed
 from squnitary.operators import pauli
 
 SIDE = 6

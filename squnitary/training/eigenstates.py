@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from squnitary._compiler.devices import Devices
-from squnitary._compiler.host.algebra import density_factors
+from squnitary._compiler.host.algebra import density_factors, truncate
 from squnitary._compiler.host.sweeps import Problem, Sweeper, cooled
 from squnitary._compiler.host.tree import Tree, aligned, binary
 from squnitary._compiler.rows import is_concrete
@@ -34,6 +34,10 @@ _ENOUGH = 0.3
 _ROUNDING = 1e-13  # of the energy
 _LEAST_COOLING_WIDTH = 16
 _SETTLED = 0.1  # the energy's standard deviation, as a part of that in a random state
+# The variance of a wide model costs as much as a sweep, so only the result gets it. These limit the
+# numbers that it keeps for one node.
+_CHEAP_VARIANCE = 1 << 17
+_LARGEST_VARIANCE = 1 << 27
 _USED = 1e-7  # the least Schmidt value of a unit that counts as used
 _ORTHOGONAL = 1e-8  # a fidelity at which the penalty is heavy enough
 _NOT_ORTHOGONAL = 1e-3  # and one that is no answer
@@ -142,6 +146,10 @@ class Sweeps:
     def advance(self, position: Position) -> bool:
         self._model, self._report = self._step(self._model, self._report)
         position.step += 1
+        is_last = self._report.is_converged or position.step == self.steps
+        if is_last and np.isnan(self._report.variance):
+            variance = self._variance(self._as_tree(self._model))
+            self._report = self._report._replace(variance=variance)
         return True
 
     def close_epoch(self, position: Position) -> None:
@@ -176,7 +184,7 @@ class Sweeps:
         rng = np.random.default_rng([_checksum(model), last.sweeps, len(self._others)])
         sweeper = self._sweeper(self._as_tree(model), rng)
         if not last.sweeps:
-            sweeper = self._better_start(sweeper, last, rng)
+            sweeper = self._better_start(sweeper, rng)
         sweeper.sweep(last.expands)
         report = last._replace(sweeps=last.sweeps + 1)
         if last.expands:
@@ -197,19 +205,19 @@ class Sweeps:
             model = grow_to(model, widths, rng)
         return model, self._measured(sweeper, report)
 
-    def _better_start(self, given: Sweeper, report: Report, rng: np.random.Generator) -> Sweeper:
+    def _better_start(self, given: Sweeper, rng: np.random.Generator) -> Sweeper:
         """The given state or a cooled one, whichever is lower.
 
         Nothing is cooled for a state that has settled and uses as many units as cooling has. That
         is the result of an earlier run, to be refined at a larger width.
         """
         width = max(_LEAST_COOLING_WIDTH, max(self._widths) // 2)
-        if (
-            report.variance < (_SETTLED * self._problem.spread) ** 2
-            and given.fidelity() < _ORTHOGONAL
-        ):
-            factors = density_factors(given.tree()).values()
-            if any((np.linalg.norm(factor, axis=0) > _USED).sum() >= width for factor in factors):
+        factors = density_factors(given.tree()).values()
+        is_wide = any((np.linalg.norm(factor, axis=0) > _USED).sum() >= width for factor in factors)
+        if is_wide and given.fidelity() < _ORTHOGONAL:
+            # Its leading units tell well enough whether it has settled, and cost far less.
+            leading, _ = truncate(given.tree(), width, None, 0)
+            if self._variance(leading) < (_SETTLED * self._problem.spread) ** 2:
                 return given
         rival = self._sweeper(cooled(self._problem, width, rng), rng)
         return min(given, rival, key=Sweeper.objective)
@@ -225,9 +233,11 @@ class Sweeps:
 
     def _measured(self, sweeper: Sweeper, report: Report) -> Report:
         energy = self._constant + sweeper.energy()
-        return report._replace(
-            energy=energy, variance=sweeper.variance(), objective=sweeper.objective()
-        )
+        variance = sweeper.variance(_CHEAP_VARIANCE)
+        return report._replace(energy=energy, variance=variance, objective=sweeper.objective())
+
+    def _variance(self, tree: Tree) -> float:
+        return self._sweeper(tree, np.random.default_rng(0)).variance(_LARGEST_VARIANCE)
 
 
 def _checksum(model: Model) -> int:

@@ -197,6 +197,17 @@ def test_the_history_has_the_variance_of_each_sweep_s_model(graph, width):
     np.testing.assert_allclose(history.variance, expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.parametrize("steps", [1, 1000])
+def test_a_wide_model_has_the_variance_of_its_last_sweep_only(monkeypatch, steps):
+    operator = hubbard(4, 4)
+    model = sq.compile(sq.regions.balanced_tree(8), BINARY, width=3, dtype="float64")
+    _, whole = sq.minimize(model, operator, steps=steps, progress=False)
+    monkeypatch.setattr("squnitary.training.eigenstates._CHEAP_VARIANCE", 1)
+    _, history = sq.minimize(model, operator, steps=steps, progress=False)
+    assert np.isnan(history.variance[:-1]).all()
+    assert history.variance[-1] == pytest.approx(whole.variance[-1], rel=1e-9)
+
+
 @pytest.mark.parametrize("options", [{}, {"learning_rate": 0.1}])
 def test_a_real_model_refuses_a_hamiltonian_that_is_complex(options):
     model = sq.compile(sq.regions.chain(3), BINARY, width=2, dtype="float32")

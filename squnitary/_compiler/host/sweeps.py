@@ -50,7 +50,6 @@ _TIME_GROWTH = 3
 _COLD = 1e-7
 _MAX_COOLING_SWEEPS = 14
 _MAX_SECTORS = 64  # on one bond of the hot state
-_MAX_VARIANCE_NUMBERS = 1 << 27  # in what the variance keeps of one node
 
 Mix = dict[int, complex]  # a sum of one leg's channels: the coefficient of each
 Product = tuple[Mix, Mix, Mix]  # by axis
@@ -209,10 +208,11 @@ class Sweeper:
         """
         self._guides = [Overlap(self._tensors)] if time < np.inf else []
         for source, destination in self._tree.tour(self._complete):
-            # Cooling starts each tensor afresh from the guide, so only the last visit counts.
-            if source[1] == UP or not self._guides:
+            # Only the last visit sees the spare units of all three bonds. Earlier ones gain little.
+            if source[1] == UP:
                 self._improve(source[0], time)
             self._move(source, destination, expands)
+            self._look_through(source, destination)
         self._improve(self._tree.root, time)
         self._guides = []
 
@@ -220,6 +220,8 @@ class Sweeper:
         """Cut the bonds to their widths."""
         for source, destination in self._tree.tour(self._complete):
             self._move(source, destination, expands=False)
+            if source[1] == UP:  # only a local problem would read the blocks from above
+                self._look_through(source, destination)
 
     def tree(self) -> Tree:
         """The state, in canonical form."""
@@ -241,18 +243,20 @@ class Sweeper:
         """What the sweeps lower."""
         return self.energy() + self._penalty * self.fidelity()
 
-    def variance(self) -> float:
-        """⟨H²⟩ − ⟨H⟩², or NaN if so many terms cross a bond that it would not fit in memory.
+    def variance(self, most_numbers: int) -> float:
+        """⟨H²⟩ − ⟨H⟩², or NaN if that would keep more than so many numbers for one node.
 
         From the leaves up, each bond gets ⟨O_c unit k|O_d unit l⟩ for all channels c and d. At the
         root that of the closed channel with itself is ‖Hψ‖².
         """
-        grams: dict[int, np.ndarray] = {}  # by node: (channels, channels, width, width)
-        for index in sorted(set(range(len(self._tensors))) - self._complete):
+        nodes = sorted(set(range(len(self._tensors))) - self._complete)
+        for index in nodes:
             count = len(self._products[index, UP])
             shape = self._tensors[index].shape
-            if max((count * max(shape)) ** 2, count * math.prod(shape)) > _MAX_VARIANCE_NUMBERS:
+            if max((count * max(shape)) ** 2, count * math.prod(shape)) > most_numbers:
                 return np.nan
+        grams: dict[int, np.ndarray] = {}  # by node: (channels, channels, width, width)
+        for index in nodes:
             grams[index] = self._grams(index, grams)
         square = grams[self._tree.root][CLOSED, CLOSED].item().real
         return max(square - self.energy() ** 2, 0.0)
@@ -315,6 +319,7 @@ class Sweeper:
             else:
                 factors = lq(units)
             self._cross((child, UP), (index, axis), *factors)
+            self._look_through((child, UP), (index, axis))
 
     def _improve(self, index: int, time: float) -> None:
         """Replace the centre by a tensor of lower energy."""
@@ -386,9 +391,14 @@ class Sweeper:
         self._tensors[neighbour] = transform(weights.T, self._tensors[neighbour], its_axis)
         self._charges[destination] = self._charges_through(index, axis, tensor)
         self._charges[source] = -self._charges[destination]
+
+    def _look_through(self, source: Leg, destination: Leg) -> None:
+        """After `_cross`, find the blocks and overlaps that the destination sees on its leg."""
+        index, axis = source
+        tensor = self._tensors[index]
         forms = self._forms(source).items()
         blocks = {channel: gram(tensor, _applied(form, tensor), axis) for channel, form in forms}
-        self._blocks[destination] = blocks | {_PLAIN[its_axis]: np.eye(len(rows))}
+        self._blocks[destination] = blocks | {_PLAIN[destination[1]]: np.eye(tensor.shape[axis])}
         for overlap in self._others + self._guides:
             overlap.extend(tensor, source, destination)
 
