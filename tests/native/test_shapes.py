@@ -18,6 +18,8 @@ from squnitary.layers import LowRank, Monarch
 regions = sq.regions
 CASES = {
     "Kronecker": (regions.balanced_tree(4), [5, 4, 6, 5], 19, "complex64", {}),
+    "whole registers": (regions.balanced_tree(4), [16, 8, 4, 16], 16, "complex64", {}),
+    "real, whole registers": (regions.multi_split(2, 2), [16] * 4, 8, "float64", {}),
     "real chain": (regions.chain(8), [3] * 8, 21, "float32", {}),
     "Hadamard": (regions.chain(3), [18, 17, 19], 17, "complex128", {"product": "hadamard"}),
     "free": (regions.balanced_tree(4), [3, 2, 4, 3], 11, "complex64", {"unitary": False}),

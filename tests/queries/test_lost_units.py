@@ -42,6 +42,21 @@ def runs(*lengths):
     return np.concatenate([np.full(length, n % 2, float) for n, length in enumerate(lengths)])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_units_that_trail_by_several_ranges_of_a_double_each_come_back(dtype):
+    """Five classes emit ones at different rates. A run of zeros spreads them over 2^9000."""
+    rates = np.array([1e-8, 1e-5, 1e-2, 0.5, 1 - 2.0**-20])
+    roots = np.sqrt(np.stack([1 - rates, rates], 1))
+    site = np.einsum("cs,cd->csd", roots, np.eye(5))
+    tensors = [site.sum(0, keepdims=True), *[site] * 898, site.sum(2, keepdims=True)]
+    model = sq.networks.from_mps(tensors, dtype=dtype)
+    ones = np.array([0, 1, 9, 450, 899])
+    x = (np.arange(900) >= 900 - ones[:, None]).astype(float)
+    by_class = np.outer(900 - ones, np.log(roots[:, 0])) + np.outer(ones, np.log(roots[:, 1]))
+    log_z = logsumexp(900 * np.log(roots @ roots.T))
+    np.testing.assert_allclose(model.log_prob(x), 2 * logsumexp(by_class, 1) - log_z, 1e-4, 2e-3)
+
+
 def flag_rows(monkeypatch, is_flagged):
     """Have the portable program repeat these rows. No other test traces the circuits that do."""
     lost_rows = operations.lost_rows

@@ -161,7 +161,7 @@ def _kernel_units(vector_bytes: int, sanitised: bool) -> list[list[str]]:
             flags = [f"-DSQUNITARY_{name}={value}" for name, value in defined.items()]
             # `Wide` uses no vectors, so all the libraries share it.
             flags += _INSTRUCTIONS[vector_bytes] if bits else []
-            flags += ["-O2", "-ftree-vectorize"] if bits and not sanitised else ["-O1"]
+            flags += ["-O2", "-ftree-vectorize"] if not sanitised else ["-O1"]
             units.append([*flags, str(SOURCES / "kernels.cc")])
     return units
 

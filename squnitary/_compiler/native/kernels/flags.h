@@ -25,6 +25,11 @@ inline void clear_flags(int ways) {
   }
 }
 
+// Whether the work of `stays_in_range` has failed already, and may as well stop.
+[[gnu::noinline]] inline bool has_left_range() {
+  return SQUNITARY_BITS != 0 && std::fetestexcept(kOutOfRange) != 0;
+}
+
 // Runs `work`, and tells whether all its numbers stayed in range, but for harmless ones.
 template <class Work>
 [[gnu::noinline]] bool stays_in_range(const Work& work) {

@@ -20,7 +20,7 @@ extern const Kernels kComplexFloat, kComplexDouble, kComplexWide;
 namespace {
 
 constexpr Size kRowsOfAJob = 4096;
-constexpr Size kRowsOfAWideJob = 16;
+constexpr Size kRowsOfAWideJob = 64;
 constexpr Size kJobsForEachThread = 4;
 
 const Kernels& kernels_for(const Array& weights, Precision precision) {

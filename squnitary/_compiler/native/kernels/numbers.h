@@ -384,6 +384,21 @@ template <class E, int kBlock = kLanesOf<E> / 2>
   }
 }
 
+// Lane j of result i is lane i of source j.
+inline void transpose_lanes(const Lanes* source, Lanes* result) {
+  Square<Vector> real;
+  Square<Vector> imaginaries;
+  for (Size i = 0; i < kLanes; ++i) {
+    real[i] = source[i].re;
+    imaginaries[i] = imaginary(source[i]);
+  }
+  transpose<Vector>(real);
+  transpose<Vector>(imaginaries);
+  for (Size i = 0; i < kLanes; ++i) {
+    result[i] = number(real[i], imaginaries[i]);
+  }
+}
+
 // Lane i of the result is the sum of the lanes of vector i.
 template <int kBlock = kLanes / 2>
 [[gnu::always_inline]] inline Vector sum_each(Square<Vector>& square) {

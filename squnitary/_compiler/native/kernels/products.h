@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "bands.h"
 #include "lookahead.h"
 #include "memory.h"
 #include "numbers.h"
@@ -13,7 +14,7 @@
 namespace squnitary {
 namespace {
 
-constexpr int kPlanes = kComplex ? 3 : 1;
+constexpr int kPlanes = kComplex ? 2 + static_cast<int>(SQUNITARY_BITS != 0) : 1;
 constexpr int kPanel = 3;  // vectors of the right factor in a tile: 4 × 3 sums fill 16 registers
 constexpr Size kWhole = std::numeric_limits<Size>::min() / 2;
 
@@ -54,6 +55,8 @@ void store_planes(Real* target, Size stride, const Number<E>& value) {
   store(target, value.re);
   if constexpr (kComplex) {
     store(target + stride, imaginary(value));
+  }
+  if constexpr (kPlanes == 3) {
     store(target + 2 * stride, value.re + imaginary(value));
   }
 }
@@ -112,6 +115,8 @@ class Planes : public Factor<E> {
   Buffer<E> memory_;
 };
 
+#if SQUNITARY_BITS != 0
+
 template <int kRows, int kVectors>
 using Tile = std::array<std::array<Vector, kVectors>, kRows>;
 
@@ -121,13 +126,6 @@ template <int kRows, int kVectors, class E>
   Tile<kRows, kVectors> sums{};
   const Size row_stride = a.row_stride;
   const Size column_stride = a.column_stride;
-#if SQUNITARY_BITS == 0
-  for (int entry = 0; entry < kRows * kVectors; ++entry) {
-    const int row = entry / kVectors;
-    sums[row][entry % kVectors] = wide_dot(left + row * row_stride, column_stride,
-                                           right + entry % kVectors, kPanel, a.columns);
-  }
-#else
 #pragma GCC unroll 2
   for (Size remaining = a.columns; remaining > 0; --remaining) {
 #pragma GCC unroll 8
@@ -141,7 +139,6 @@ template <int kRows, int kVectors, class E>
     left += column_stride;
     right += kPanel;
   }
-#endif
   return sums;
 }
 
@@ -172,7 +169,7 @@ template <int kRows, int kVectors, class E>
   }
   if constexpr (kRows > 1) {
     if (row < a.rows) {
-      multiply_rows<kRows / 2, kVectors>(a, row, panel, result);
+      multiply_rows<kRows == 6 ? 4 : kRows / 2, kVectors>(a, row, panel, result);
     }
   }
 }
@@ -214,7 +211,7 @@ void multiply(const Factor<E>& a, Size count, const Fill& fill, const Take& take
     if (vectors == 3) {
       multiply_rows<4, 3>(a, row, panel.data(), result.data());
     } else if (vectors == 2) {
-      multiply_rows<4, 2>(a, row, panel.data(), result.data());
+      multiply_rows<6, 2>(a, row, panel.data(), result.data());
     } else {
       multiply_rows<8, 1>(a, row, panel.data(), result.data());
     }
@@ -227,6 +224,27 @@ void multiply(const Factor<E>& a, Size count, const Fill& fill, const Take& take
     first += vectors;
   }
 }
+
+#else
+
+// The same for `Wide` numbers, which have no lanes.
+template <class Fill, class Take>
+void multiply(const Factor<Wide>& a, Size count, const Fill& fill, const Take& take,
+              Size /*diagonal*/ = kWhole) {
+  const BandedMatrix matrix(a.rows, a.columns, [&a](Size row, Size column) {
+    const Wide* entry = a.data + row * a.row_stride + column * a.column_stride;
+    return number(entry[0], entry[kComplex ? a.plane_stride : 0]);
+  });
+  Bands bands(a.columns);
+  const Buffer<Lanes> result(a.rows);
+  for (Size column = 0; column < count; ++column) {
+    fill(column, [&bands](const Lanes& entry) { bands.put(entry); });
+    matrix.apply(bands, result.data());
+    take(column, result.data());
+  }
+}
+
+#endif
 
 // The conjugate of a · b is conj(a) · conj(b), so a sign on the way in and out conjugates a.
 inline Lanes with_sign(const Lanes& a, Real sign) {

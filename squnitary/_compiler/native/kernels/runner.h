@@ -185,7 +185,8 @@ class Runner {
     Size task = kNone;
     for (const Piece& piece : pieces_) {
       task = add(tasks, [&block, &piece, releases, is_done_with_all] {
-        for (auto next = piece.nodes.begin(); next != piece.nodes.end(); ++next) {
+        for (auto next = piece.nodes.begin(); next != piece.nodes.end() && !has_left_range();
+             ++next) {
           look_ahead(block, next, piece.nodes.end(), false);
           forward(block, *next);
           if (releases) {

@@ -236,8 +236,57 @@ inline Planes<Vector> weighted_cotangents(const Block& block, const Lanes* cotan
           }};
 }
 
+// The gradient of a dense Kronecker term from some tiles of rows, with the right operand's units in
+// the lanes. With the rows there, each entry would end in a sum across the lanes.
+inline void add_gradient_by_units(const Block& block, const Node& node, const Term& term,
+                                  const Factor<Vector>& cotangents, Range tiles, Scalar* gradient) {
+  const Size left_width = block.node(term.left).width;
+  const Size vectors = block.node(term.right).width / kLanes;
+  const Size rows = tiles.count * kLanes;
+  const Buffer<Scalar> left(left_width * rows);  // (units, rows)
+  const Buffer<Lanes> right(vectors * rows);     // (vectors of units, rows)
+  for (Size tile = 0; tile < tiles.count; ++tile) {
+    const Lanes* a = &block.values[term.left].vectors[(tiles.first + tile) * left_width];
+    for (Size unit = 0; unit < left_width; ++unit) {
+      store_lanes(&left[unit * rows + tile * kLanes], a[unit]);
+    }
+    const Lanes* b = &block.values[term.right].vectors[(tiles.first + tile) * vectors * kLanes];
+    for (Size vector = 0; vector < vectors; ++vector) {
+      transpose_lanes(b + vector * kLanes, &right[vector * rows + tile * kLanes]);
+    }
+  }
+  const auto fill = [a = left.data(), b = right.data(), vectors, rows](Size column,
+                                                                       const auto& put) {
+    const Scalar* factors = a + column / vectors * rows;
+    const Lanes* units = b + column % vectors * rows;
+    for (Size row = 0; row < rows; ++row) {
+      put(units[row] * factors[row]);
+    }
+  };
+  const auto take = [first = gradient + term.first_column, width = node.width,
+                     stride = node.columns](Size column, const Lanes* entries) {
+    for (Size unit = 0; unit < width; ++unit) {
+      Scalar* target = first + unit * stride + column * kLanes;
+      store_lanes(target, load_lanes(target) + entries[unit]);
+    }
+  };
+  // The lanes of the cotangents become the columns of a plain matrix.
+  const Factor<Real> by_row{lanes_of(cotangents.data + tiles.first),
+                            cotangents.plane_stride * kLanes, node.width, rows, block.lanes};
+  multiply(by_row, left_width * vectors, fill, take);
+}
+
 inline void add_term_gradient(const Block& block, const Node& node, const Term& term,
                               const Factor<Vector>& cotangents, Scalar* gradient) {
+  const bool is_dense = node.blocks == 1 && node.sectors.empty() && !term.is_entrywise();
+  if (is_dense && block.node(term.right).width % kLanes == 0) {
+    constexpr Size kTiles = 2048 / sizeof(Vector) / kLanes;  // whose panel stays in cache
+    for (Size first = 0; first < block.tiles; first += kTiles) {
+      const Range tiles{first, std::min(kTiles, block.tiles - first)};
+      add_gradient_by_units(block, node, term, cotangents, tiles, gradient);
+    }
+    return;
+  }
   const Lanes* left = block.values[term.left].vectors.data();
   const Lanes* right = block.values[term.right].vectors.data();
   for_slices(block, node, term, [&](const Slice slice) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -22,7 +21,7 @@ struct Wide {
   Wide() = default;
   Wide(double value) : Wide(value, 0) {}  // NOLINT(google-explicit-constructor)
 
-  Wide(double value, std::int64_t power) : mantissa(value), exponent(0) {
+  [[gnu::always_inline]] Wide(double value, std::int64_t power) : mantissa(value), exponent(0) {
     std::uint64_t bits = 0;
     std::memcpy(&bits, &value, sizeof bits);
     const auto biased = static_cast<std::int64_t>(bits >> kFractionBits) & kAllOnes;
@@ -31,10 +30,14 @@ struct Wide {
       std::memcpy(&mantissa, &bits, sizeof bits);
       exponent = power + biased - kBiasOfHalf;
     } else if (value != 0 && biased == 0) {
-      int own = 0;
-      mantissa = std::frexp(value, &own);
-      exponent = power + own;
+      *this = of_subnormal(value, power);
     }
+  }
+
+  [[gnu::noinline]] static Wide of_subnormal(double value, std::int64_t power) {
+    int own = 0;
+    const double mantissa = std::frexp(value, &own);
+    return {mantissa, power + own};
   }
 
   explicit operator double() const { return scaled(0); }
@@ -47,55 +50,23 @@ struct Wide {
   }
 };
 
-// A sum whose terms are aligned as they come, and which is normalised only once.
-class WideSum {
- public:
-  void add(double mantissa, std::int64_t exponent) {
-    if (mantissa == 0) {
-      return;
-    }
-    if (sum_ == 0 || exponent > exponent_) {
-      sum_ = mantissa + sum_ * shrinking(exponent - exponent_);
-      exponent_ = exponent;
-    } else {
-      sum_ += mantissa * shrinking(exponent_ - exponent);
-    }
-  }
-
-  [[nodiscard]] Wide total() const { return {sum_, exponent_}; }
-
- private:
-  // 2^−gap. It stays above zero, so that what is not finite stays so; a term that trails further
-  // is lost in the rounding either way.
-  static double shrinking(std::int64_t gap) {
-    constexpr std::int64_t kNegligible = 512;
-    const std::int64_t biased =
-        Wide::kBiasOfHalf + 1 - std::clamp<std::int64_t>(gap, 0, kNegligible);
-    const auto bits = static_cast<std::uint64_t>(biased) << Wide::kFractionBits;
-    double factor = 0;
-    std::memcpy(&factor, &bits, sizeof bits);
-    return factor;
-  }
-
-  double sum_ = 0;
-  std::int64_t exponent_ = 0;
-};
-
-[[gnu::noinline]] inline Wide operator+(Wide a, Wide b) {
-  WideSum sum;
-  sum.add(a.mantissa, a.exponent);
-  sum.add(b.mantissa, b.exponent);
-  return sum.total();
+// 2^−gap. It stays above zero, so that what is not finite stays so; a term that trails further is
+// lost in the rounding either way.
+inline double shrinking(std::int64_t gap) {
+  constexpr std::int64_t kNegligible = 600;
+  const std::int64_t biased = Wide::kBiasOfHalf + 1 - std::clamp<std::int64_t>(gap, 0, kNegligible);
+  const auto bits = static_cast<std::uint64_t>(biased) << Wide::kFractionBits;
+  double factor = 0;
+  std::memcpy(&factor, &bits, sizeof bits);
+  return factor;
 }
 
-// Σ a · b over `count` pairs, whose entries lie so far apart.
-[[gnu::noinline]] inline Wide wide_dot(const Wide* a, std::ptrdiff_t a_stride, const Wide* b,
-                                       std::ptrdiff_t b_stride, std::ptrdiff_t count) {
-  WideSum sum;
-  for (; count > 0; --count, a += a_stride, b += b_stride) {
-    sum.add(a->mantissa * b->mantissa, a->exponent + b->exponent);
+[[gnu::noinline]] inline Wide operator+(Wide a, Wide b) {
+  if (a.mantissa == 0 || b.mantissa == 0) {  // a zero's exponent says nothing
+    return a.mantissa == 0 ? b : a;
   }
-  return sum.total();
+  const std::int64_t top = std::max(a.exponent, b.exponent);
+  return {a.mantissa * shrinking(top - a.exponent) + b.mantissa * shrinking(top - b.exponent), top};
 }
 
 [[gnu::noinline]] inline Wide operator*(Wide a, Wide b) {
