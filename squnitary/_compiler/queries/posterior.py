@@ -117,21 +117,29 @@ def _rows_first(array: Array) -> Array:
 def _masses(group: Group, rows: GroupPosterior, states: int) -> tuple[Array, Array]:
     """A group's part in each probability, (rows, variables, states), and in their sum."""
     tables, entries, units = _padded_inputs(group, rows, states)
-    environments = jnp.where(entries >= 0, rows.environments[:, :, entries.clip(0)], 0)
-
-    def of_variable(table: Array, environments: Array, exponents: Array) -> tuple[Array, Array]:
-        table, unit_exponents = inputs.unit_rows(table)
-        environments = on_one_scale(environments, exponents + unit_exponents, rows.log_scales)
-        products = packed_products(table)
-        masses = _planar.matmul(environments, products)
-        return masses, _planar.matmul(environments, products.sum(1, keepdims=True))
-
+    if np.array_equal(entries.ravel(), np.arange(entries.size)):  # which spares a slow gather
+        environments = rows.environments.reshape(*rows.log_scales.shape, *entries.shape)
+    else:
+        environments = jnp.where(entries >= 0, rows.environments[:, :, entries.clip(0)], 0)
     exponents = rows.exponents[:, :, units]
-    variables = tables, jnp.moveaxis(environments, 2, 0), jnp.moveaxis(exponents, 2, 0)
-    at_once = max(_BLOCK_SIZE // (tables[0].size * tables.shape[2]), 1)
-    block = jax.vmap(lambda arrays: of_variable(*arrays))
-    masses, totals = by_blocks(block, at_once, variables, 0, interleaved=False)
-    return masses.swapaxes(0, 1), totals.swapaxes(0, 1)
+
+    def of_member(table: Array, member: Array) -> tuple[Array, Array]:
+        table, unit_exponents = inputs.unit_rows(table)
+        own_exponents = exponents[:, :, member] + unit_exponents
+        plain = on_one_scale(environments[:, :, member], own_exponents, rows.log_scales)
+        products = packed_products(table)
+        return _planar.matmul(plain, products), _planar.matmul(
+            plain, products.sum(1, keepdims=True)
+        )
+
+    # For each member: its products at all states, and its environments in all rows.
+    numbers = tables[0].size * tables.shape[2] + 8 * environments[:, :, 0].size
+    block = jax.vmap(lambda arrays: of_member(*arrays))
+    members = tables, jnp.arange(len(tables))
+    by_member = by_blocks(block, max(_BLOCK_SIZE // numbers, 1), members, 0, interleaved=False)
+    order = inputs.variable_order(group.program.circuit)
+    masses, totals = (array[order].swapaxes(0, 1) for array in by_member)
+    return masses, totals
 
 
 def _padded_inputs(
@@ -142,7 +150,7 @@ def _padded_inputs(
     Returns:
         Each input unit at each state, (variables, components, units, states). Then where a
         variable's environment lies, (variables, units, units) with −1 for padding, and where its
-        exponents do, (variables, units).
+        exponents do, (variables, units). The variables are in the order of the input stacks.
     """
     stacks = inputs.input_stacks(group.program.circuit)
     widest = max(stack.widths[0] for stack in stacks)
@@ -159,5 +167,4 @@ def _padded_inputs(
         entries = np.pad(entries, [(0, 0), extra, extra], constant_values=-1)
         units = np.pad(stack.units(np.arange(rows.exponents.shape[2])), [(0, 0), extra])
         parts.append((table, entries, units))
-    order = inputs.variable_order(group.program.circuit)
-    return jax.tree.map(lambda *arrays: namespace(*arrays).concatenate(arrays)[order], *parts)
+    return jax.tree.map(lambda *arrays: namespace(*arrays).concatenate(arrays), *parts)

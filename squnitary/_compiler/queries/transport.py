@@ -111,13 +111,14 @@ def transport(program: Program, rows: Array, is_inverse: bool) -> Array:
     def shared(array: Array) -> Scaled:
         return scaled(array, tuple(range(1, array.ndim)), watched=is_watched)
 
+    weights = _weights_by_node(program, shared)
+
+    def exactly(given: Array) -> Array:
+        return _walked(program, _weights_by_node(program, scaled), given, is_inverse, scaled)[0]
+
     def block(given: Array) -> Array:
-        found, is_lost = _walked(program, given, is_inverse, shared)
-        if not is_watched:
-            return found
-        return jax.lax.cond(
-            is_lost, lambda: _walked(program, given, is_inverse, scaled)[0], lambda: found
-        )
+        found, is_lost = _walked(program, weights, given, is_inverse, shared)
+        return jax.lax.cond(is_lost, exactly, lambda _: found, given) if is_watched else found
 
     rows = rows.astype(program.real_dtype)
     return by_blocks(block, most_rows(program.circuit), rows, 0, interleaved=False)
@@ -136,16 +137,15 @@ class _State(NamedTuple):
 
 
 _Result = tuple[Scaled, Scaled, Array]
+_Weights = tuple[Scaled, Scaled, Array]  # the last three fields of `_State`, for each node
 
 
-def _walked(program: Program, given: Array, is_inverse: bool, scale: Scale) -> tuple[Array, Array]:
+def _walked(
+    program: Program, weights: _Weights, given: Array, is_inverse: bool, scale: Scale
+) -> tuple[Array, Array]:
     """The transform of a block of rows, and whether an underflow may have changed it."""
     steps = _walk(program.circuit)
     nodes = program.folded.nodes
-    tensors, inputs = _padded_weights(program)
-    sums = scale(tensors)
-    rights = np.array([node.operands[1] if node.terms else ONE for node in nodes])
-    grams = _at(_grams(program, sums, scale(inputs)), rights)
     variables = np.array([node.variable or 0 for node in nodes])[steps.node]
     at_inputs = np.flatnonzero(steps.kind >= _INPUT)
     bases = dict.fromkeys(program.circuit.bases)
@@ -158,11 +158,11 @@ def _walked(program: Program, given: Array, is_inverse: bool, scale: Scale) -> t
 
     def take(stacks: tuple[Scaled, Scaled], arguments: Tree) -> Tree:
         matrices, vectors = stacks
-        step, weights, column = arguments
+        step, of_node, column = arguments
         # A gather's transpose adds in place, where that of a slice would make a whole new stack.
         density = _at(_at(matrices, step.reads[None]), 0)
         operands = _at(vectors, jnp.stack([step.left, step.right]))
-        state = _State(density, _at(operands, 0), _at(operands, 1), column, *weights)
+        state = _State(density, _at(operands, 0), _at(operands, 1), column, *of_node)
         density, value, found = branch(step.kind, state)
         is_lost = [number.watch.is_lost.any() for number in (density, value) if number.watch]
         stacks = _with(matrices, step.writes, density), _with(vectors, step.value, value)
@@ -170,12 +170,12 @@ def _walked(program: Program, given: Array, is_inverse: bool, scale: Scale) -> t
 
     def stack_of_ones(slots: int, rank: int) -> Scaled:
         """In each slot the number 1, padded with zeros to a vector or a matrix."""
-        shape = (1,) + tensors.shape[1:2] * rank
+        shape = (1,) + (max(program.folded.widths),) * rank
         one = scale(jnp.zeros(shape, program.dtype).at[:, *[0] * rank].set(1))
         return one.map(lambda array: jnp.broadcast_to(array, (slots, len(given), *array.shape[1:])))
 
     stacks = stack_of_ones(np.max(steps.reads) + 1, 2), stack_of_ones(np.max(steps.value) + 1, 1)
-    arguments = steps, _at((sums, grams, inputs), steps.node), given.T[variables]
+    arguments = steps, _at(weights, steps.node), given.T[variables]
     _, (found, is_lost) = jax.lax.scan(take, varying_like(stacks, given), arguments)
     found = found[at_inputs[np.argsort(variables[at_inputs])]].T
     return jnp.where(jnp.isnan(found).any(1, keepdims=True), jnp.nan, found), is_lost.any()
@@ -248,6 +248,13 @@ def _at_input(basis: Basis, is_inverse: bool, scale: Scale, at: _State) -> _Resu
         return at.density, value, jnp.where(is_valid, found, jnp.nan)
     found = jnp.where(found < 0, 0, jnp.where(found > 1, 1, found))
     return at.density, value, jnp.where(is_possible, found, jnp.nan)
+
+
+def _weights_by_node(program: Program, scale: Scale) -> _Weights:
+    tensors, inputs = _padded_weights(program)
+    sums = scale(tensors)
+    rights = np.array([node.operands[1] if node.terms else ONE for node in program.folded.nodes])
+    return sums, _at(_grams(program, sums, scale(inputs)), rights), inputs
 
 
 def _padded_weights(program: Program) -> tuple[Array, Array]:
