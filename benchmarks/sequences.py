@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csgraph
@@ -62,11 +63,10 @@ def rows(part: np.ndarray) -> np.ndarray:
 
 
 def fitted_chain(
-    train: np.ndarray, validation: np.ndarray, width: int, epochs: int
+    train: np.ndarray, validation: np.ndarray, width: int, dtype: str, **options: Any
 ) -> sq.SequenceModel:
-    start = sq.SequenceModel(sq.Categorical(LETTERS), width=width)
-    options = {"epochs": epochs, "batch_size": 128, "progress": False}
-    return sq.fit(start, rows(train), validation=rows(validation), **options)[0]
+    start = sq.SequenceModel(sq.Categorical(LETTERS), width=width, dtype=dtype)
+    return sq.fit(start, rows(train), validation=rows(validation), progress=False, **options)[0]
 
 
 def constrained(path: Path, width: int, epochs: int) -> Iterator[str]:
@@ -75,7 +75,7 @@ def constrained(path: Path, width: int, epochs: int) -> Iterator[str]:
     A hidden Markov model with twice as many real states takes as many operations for a symbol.
     """
     train, validation, test = text_parts(path)
-    chain = fitted_chain(train, validation, width, epochs)
+    chain = fitted_chain(train, validation, width, "complex64", epochs=epochs, batch_size=128)
     hidden = min(hidden_markov(rows(train), 2 * width), key=lambda bits: bits(validation))
     move, emit = hidden.args
     windows = np.lib.stride_tricks.sliding_window_view(test, WINDOW)[::5]
@@ -105,13 +105,14 @@ def text(path: Path, width: int, epochs: int) -> Iterator[str]:
     train, validation, test = text_parts(path)
 
     def chain() -> list[Bits]:
-        return [partial(bits_of, fitted_chain(train, validation, width, epochs))]
+        options = {"epochs": epochs, "batch_size": 32, "clip": 10}
+        return [partial(bits_of, fitted_chain(train, validation, width, "float32", **options))]
 
     methods: dict[str, Method] = {
         f"Kneser-Ney {order}-gram": partial(kneser_ney, train, order) for order in (3, 4, 5)
     }
     methods["hidden Markov model, 96 states"] = partial(hidden_markov, rows(train), 96)
-    methods[f"`SequenceModel`, width {width}"] = chain
+    methods[f"`SequenceModel`, real, width {width}"] = chain
     return compare(methods, validation, test)
 
 
