@@ -97,10 +97,12 @@ def learn(
         raise ValueError("The validation rows hold no value that the model could be scored on.")
     validation = learner.set_groups_apart(validation)
     with threadpool_limits(1, "blas"):  # the matrices are small, and the chains take the cores
-        shares, trial = learner.search(learner.states[count:][:_SEARCH_ROWS], validation)
-        # The trial's rows are the later ones.
-        members = np.pad(trial.members, ((0, 0), (count, 0)), constant_values=-1)
-        return learner.finish(shares, trial._replace(members=members), validation)
+        shares, trials = learner.search(learner.states[count:][:_SEARCH_ROWS], validation)
+        skipped = (0, 0), (count, 0)  # the trials' rows are the later ones
+        trials = [
+            fit._replace(members=np.pad(fit.members, skipped, constant_values=-1)) for fit in trials
+        ]
+        return learner.finish(shares, trials, validation)
 
 
 def learn_core(schema: Schema, known: Values, width: int | None, seed: int) -> Mixture:
@@ -180,8 +182,8 @@ class _Learner:
 
     def search(
         self, train: np.ndarray, validation: np.ndarray
-    ) -> tuple[dict[Setting, float], start.Clusters]:
-        """The share of each setting that is worth a fit to all rows, and the best one's fit.
+    ) -> tuple[dict[Setting, float], list[start.Clusters]]:
+        """The share of each setting that is worth a fit to all rows, and its fit to `train`.
 
         All scales are compared with few clusters, and the best get more while that helps.
         """
@@ -214,17 +216,19 @@ class _Learner:
             close = [s for s in rivals[:1] if means[s] > means[best] - _CLOSE]
             chains = {s.scale: chains[s.scale] for s in (best, *close)}
         shares = _useful_shares(_simplest(scores), self.room / growth)
-        trial = fits[next(iter(shares))]
-        if self.options.components:
-            return shares, trial
         # All rows get clusters of the size that suited the searched ones.
-        return {
+        growth = 1 if self.options.components else growth
+        grown = {
             s._replace(clusters=int(s.clusters * growth)) if s.clusters > 1 else s: share
             for s, share in shares.items()
-        }, trial
+        }
+        return grown, [fits[setting] for setting in shares]
 
     def finish(
-        self, shares: Mapping[Setting, float], trial: start.Clusters, validation: np.ndarray
+        self,
+        shares: Mapping[Setting, float],
+        trials: Sequence[start.Clusters],
+        validation: np.ndarray,
     ) -> tuple[Mixture, Fits]:
         """Fit each setting to all rows, as often as its share allows, and train the whole."""
         is_trained = bool(self.options.epochs) or len(self.states) >= _LEAST_TRAINED_ROWS
@@ -247,7 +251,9 @@ class _Learner:
         # NumPy lets other threads run only while it works on large arrays.
         by_chain = Parallel(n_jobs=-1 if is_trained else 1, require="sharedmem")(jobs)
         fits = [fit for own in by_chain for fit in own]  # pyright: ignore[reportOptionalIterable]
-        trained = self._trained(fits, trial, validation) if is_trained else None
+        trained = (
+            self._trained(fits, trials, [*shares.values()], validation) if is_trained else None
+        )
         mixture = self.blended(fits, weights, trained)
         fits += [*self.groups, self.independent]
         by_setting = np.split(
@@ -297,27 +303,32 @@ class _Learner:
         return fit._replace(covariances=fit.covariances * (1 + self.slack))
 
     def _trained(
-        self, fits: Sequence[start.Clusters], trial: start.Clusters, validation: np.ndarray
+        self,
+        fits: Sequence[start.Clusters],
+        trials: Sequence[start.Clusters],
+        shares: Sequence[float],
+        validation: np.ndarray,
     ) -> Weights:
         """The fits' weights, with as much of their training as the validation rows gain from.
 
-        The fits have seen those rows. So a `trial` that has not is trained beside them, and judged.
+        The fits have seen those rows. So `trials` that have not are trained beside them, and judged
+        as a blend with these `shares`. A single one would overstate the noise of training, which
+        a blend averages out.
         """
-        first = start.weights_of([trial, *fits], self.circuit)
-        last = train(
-            self.circuit, first, [trial, *fits], self.states, self.options.epochs, self.rng
-        )
-        of_trial, of_fits = (
+        both = [*trials, *fits]
+        first = start.weights_of(both, self.circuit)
+        last = train(self.circuit, first, both, self.states, self.options.epochs, self.rng)
+        count = sum(len(trial.sizes) for trial in trials)
+        of_trials, of_fits = (
             [{layer: weight[part] for layer, weight in end.items()} for end in (first, last)]
-            for part in (slice(len(trial.sizes)), slice(len(trial.sizes), None))
+            for part in (slice(count), slice(count, None))
         )
         if last is first:
             return of_fits[0]
 
         def score(fraction: float) -> float:
-            mixture = self.blended(
-                [trial], [1], part_way(self.circuit, of_trial, fraction, [trial])
-            )
+            weights = part_way(self.circuit, of_trials, fraction, trials)
+            mixture = self.blended(trials, shares, weights)
             rows = Evidence(validation, np.zeros(len(validation)))
             mean = inquiry.log_probabilities(mixture, rows).mean()
             self.options.say(f"  With {fraction:4.0%} of the training {mean:17.3f}")
