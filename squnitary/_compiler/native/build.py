@@ -85,9 +85,8 @@ def system_compiler() -> list[str] | None:
 
 def macos_target() -> str:
     """The oldest macOS that the libraries run on. From 11 on, wheels name only major versions."""
-    major, minor, *_ = (os.environ.get("MACOSX_DEPLOYMENT_TARGET") or _OLDEST_MACOS).split(".") + [
-        "0"
-    ]
+    version = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or _OLDEST_MACOS
+    major, minor, *_ = f"{version}.0".split(".")
     return f"{major}.{minor if major == '10' else 0}"
 
 
