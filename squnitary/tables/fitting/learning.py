@@ -325,6 +325,8 @@ class _Learner:
         )
         if last is first:
             return of_fits[0]
+        if self.options.epochs:  # training that was asked for is kept whole
+            return part_way(self.circuit, of_fits, 1, fits)
 
         def score(fraction: float) -> float:
             weights = part_way(self.circuit, of_trials, fraction, trials)
@@ -334,11 +336,11 @@ class _Learner:
             self.options.say(f"  With {fraction:4.0%} of the training {mean:17.3f}")
             return mean
 
-        # The most that gains at all is kept, and not the best: the fits average out much of the
-        # noise from which the single trial suffers.
-        least = -np.inf if self.options.epochs else score(0)
+        # The most that gains at all is kept, and not the best: the fits have more rows than the
+        # trials, and gain from more of the training.
+        untrained = score(0)
         for fraction in (1, 0.75, 0.5):
-            if self.options.epochs or score(fraction) > least:
+            if score(fraction) > untrained:
                 return part_way(self.circuit, of_fits, fraction, fits)
         return of_fits[0]
 
